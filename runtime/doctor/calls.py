@@ -110,7 +110,8 @@ def experts(make: Inputs, config: DecoderConfig, tokens: int, unused: int = 0, s
     gate_up, down = (
         make.matrix(scheme, config.experts + shared, *shape) for shape in ((2 * inner, width), (width, inner))
     )
-    touched = len(logits[:, : config.experts].topk(routing.top_k).indices.unique()) + shared
+    picked = logits[:, : config.experts].topk(routing.top_k).indices.flatten()
+    touched = int(logits.new_zeros(config.experts).index_fill_(0, picked, 1).sum()) + shared
     size = touched * (gate_up[0].nbytes + down[0].nbytes) + 2 * x.nbytes
     return Call(
         "experts",

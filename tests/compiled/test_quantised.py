@@ -42,7 +42,7 @@ def binaries(capability, scheme, *shapes):
 
     with stages_on(capability, shallow_config(), schemes, Capacity(4096, 1)) as (gpu, stages):
         trace = gpu.trace(lambda: [stages.run(shape) for shape in shapes])
-    return replace(trace, kernels=[launch for launch in trace.kernels if launch.arguments.get("KIND")]).binaries()
+    return replace(trace, order=[launch for launch in trace.kernels if launch.arguments.get("KIND")]).binaries()
 
 
 # 8-bit integers differ from 4-bit ones only in their masks.

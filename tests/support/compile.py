@@ -9,6 +9,7 @@ Needs torch's CUDA build and Triton's compiler, but no driver. Launches go throu
 they are specialised on alignment and on integers equal to 1 as they would be on the card.
 """
 
+import itertools
 import re
 import subprocess
 import tempfile
@@ -23,6 +24,7 @@ from unittest import mock
 import torch
 import triton
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import bias
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
@@ -61,6 +63,7 @@ class Pointer:
 
     dtype: torch.dtype
     offset: int  # bytes from the start of its allocation
+    allocation: int  # a serial number
 
     def data_ptr(self):
         return ALLOCATION_UNIT + self.offset
@@ -144,15 +147,26 @@ class Binary:
 
 
 @dataclass
+class TorchOp:
+    """One that runs on the device, counted as one launch."""
+
+    name: str
+    written: set[int]  # allocations
+
+
+@dataclass
 class Trace:
-    kernels: list[Launch] = field(default_factory=list)
-    torch_ops: list[str] = field(default_factory=list)  # those that run on the device, counted as one launch each
+    order: list[Launch | TorchOp] = field(default_factory=list)
     syncs: list[str] = field(default_factory=list)
     peak_bytes: int = 0  # of all live tensors, those made before the trace included
 
     @property
+    def kernels(self):
+        return [launch for launch in self.order if isinstance(launch, Launch)]
+
+    @property
     def launches(self):
-        return len(self.kernels) + len(self.torch_ops)
+        return len(self.order)
 
     def binaries(self):
         """One for each distinct piece of machine code."""
@@ -164,7 +178,8 @@ class Trace:
 def fake_gpu(capability):
     """Inside, on this thread, `cuda` is the card of that capability, and nothing is computed.
 
-    Reading a value gives 0 and counts as a sync. An operation whose shape depends on values raises.
+    Reading a value gives 0 and counts as a sync. An operation whose shape depends on values raises. There are as many
+    cards as are named, and a kernel goes to the current one, as Triton's do.
     """
     gpu = FakeGpu(CARDS[capability])
 
@@ -178,11 +193,17 @@ def fake_gpu(capability):
         """With no driver to ask, torch would choose its unfused attention, and hold every score in memory."""
         return query.new_zeros((*query.shape[:-1], value.shape[-1]))
 
+    def generator(device=None, make=torch.Generator):
+        return make()
+
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         mock.patch.object(hardware, "card_of", card_of),
         mock.patch.object(JITFunction, "run", run),
         mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", fused_attention),
+        mock.patch.object(bias, "causal_lower_right", lambda rows, keys: None),  # a tensor that cannot be faked
+        mock.patch.object(torch, "Generator", generator),
+        mock.patch.multiple(torch.cuda, _exchange_device=gpu.select, _maybe_exchange_device=gpu.select),
         gpu,
     ):
         yield gpu
@@ -193,8 +214,17 @@ class FakeGpu(TorchDispatchMode):
         super().__init__()
         self.card = card
         self.allocated_bytes = 0
+        self.current_device = 0
         self._sizes = {}  # of the live allocations
+        self._serials = {}
+        self._next_serial = itertools.count()
         self._trace = Trace()
+
+    def select(self, index):
+        previous = self.current_device
+        if index >= 0:
+            self.current_device = index
+        return previous
 
     def trace(self, function):
         self._trace = trace = Trace(peak_bytes=self.allocated_bytes)
@@ -204,16 +234,18 @@ class FakeGpu(TorchDispatchMode):
 
     def launch(self, kernel, /, *args, grid, warmup, **kwargs):
         def pointer(tensor):
-            return Pointer(tensor.dtype, tensor.storage_offset() * tensor.element_size())
+            return Pointer(tensor.dtype, tensor.storage_offset() * tensor.element_size(), self._account(tensor))
 
         arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
         for name, value in arguments.items():
             if not all(tensor.is_cuda for tensor in tensors_in(value)):
                 raise LaunchError(f"{kernel.__name__} was handed a CPU tensor as `{name}`")
+            if any(tensor.device.index != self.current_device for tensor in tensors_in(value)):
+                raise LaunchError(f"{kernel.__name__} runs on cuda:{self.current_device}, and `{name}` is elsewhere")
         grid = tuple(grid(arguments) if callable(grid) else grid)
         if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=False)):
             raise LaunchError(f"{kernel.__name__} has a grid of {grid}, beyond CUDA's {GRID_LIMITS}")
-        self._trace.kernels.append(Launch(kernel, grid, tree_map_only(torch.Tensor, pointer, arguments), self.card))
+        self._trace.order.append(Launch(kernel, grid, tree_map_only(torch.Tensor, pointer, arguments), self.card))
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -227,23 +259,25 @@ class FakeGpu(TorchDispatchMode):
             if op is aten._local_scalar_dense.default:
                 return 0
         result = op(*args, **kwargs)
-        for tensor in tensors_in(result):
-            self._account(tensor)
+        written = {self._account(tensor) for tensor in tensors_in(result) if tensor.is_cuda}
         on_device = [tensor.is_cuda for tensor in tensors_in((args, kwargs, result))]
         if any(on_device) and not is_view(op) and op.overloadpacket not in UNINITIALISED | {aten._unsafe_view}:
-            self._trace.torch_ops.append(str(op))
+            self._trace.order.append(TorchOp(str(op), written))
             transfer = op.overloadpacket in COPIES and not all(on_device)
             if transfer and not kwargs.get("non_blocking", any(args[2:])):
                 self._trace.syncs.append(str(op))
         return result
 
     def _account(self, tensor):
+        """Returns the serial number of its allocation."""
         storage = tensor.untyped_storage()
-        if tensor.is_cuda and id(storage) not in self._sizes:
+        if id(storage) not in self._sizes:
+            self._serials[id(storage)] = next(self._next_serial)
             self._sizes[id(storage)] = size = triton.cdiv(storage.nbytes(), ALLOCATION_UNIT) * ALLOCATION_UNIT
             self.allocated_bytes += size
             self._trace.peak_bytes = max(self._trace.peak_bytes, self.allocated_bytes)
             weakref.finalize(storage, self._release, id(storage))
+        return self._serials[id(storage)]
 
     def _release(self, key):
         self.allocated_bytes -= self._sizes.pop(key)
