@@ -48,7 +48,7 @@ def opened(data: bytes | BinaryIO, bare: tuple[str, int] | None = None) -> Itera
     head = file.read(256)
     file.seek(0)
     try:
-        container = av.open(file, "r", demuxer, container_options=options, metadata_errors="ignore")
+        container = av.open(file, "r", demuxer, container_options=options)
     except (av.FFmpegError, ValueError) as error:
         raise InputError(f"is not audio or video in a known format, or is truncated ({_reason(error)})") from None
     with container:

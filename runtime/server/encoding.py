@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import io
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import av
@@ -20,11 +21,12 @@ class Format(NamedTuple):
     media_type: str
     muxer: str | None = None  # None for bare samples
     codec: str = "pcm_s16le"
+    options: Mapping[str, str] = {}  # that only this muxer knows
 
 
 FORMATS = {
-    "mp3": Format("audio/mpeg", "mp3", "libmp3lame"),
-    "opus": Format("audio/ogg", "ogg", "libopus"),
+    "mp3": Format("audio/mpeg", "mp3", "libmp3lame", {"id3v2_version": "0"}),
+    "opus": Format("audio/ogg", "ogg", "libopus", {"page_duration": "20000"}),  # or a page lasts a second
     "aac": Format("audio/aac", "adts", "aac"),
     "flac": Format("audio/flac", "flac", "flac"),
     "wav": Format("audio/wav", "wav"),
@@ -32,8 +34,7 @@ FORMATS = {
     "pcm16": Format("audio/pcm"),
 }
 _BIT_RATE = 64_000
-# No tags, and nothing held back: Ogg's pages would otherwise last a second.
-_MUXING = {"fflags": "+bitexact", "flush_packets": "1", "page_duration": "20000", "id3v2_version": "0"}
+_MUXING = {"fflags": "+bitexact", "flush_packets": "1"}  # no tags, and nothing held back
 
 
 def pcm16(samples: Samples) -> bytes:
@@ -54,7 +55,7 @@ class _Pipe(io.BytesIO):
 
 class _Muxer:
     def __init__(self, form: Format, file: io.BytesIO) -> None:
-        self._container = av.open(file, "w", form.muxer, container_options=_MUXING)
+        self._container = av.open(file, "w", form.muxer, container_options={**_MUXING, **form.options})
         stream = self._container.add_stream(form.codec, SAMPLE_RATE, layout="mono", bit_rate=_BIT_RATE)
         assert isinstance(stream, av.AudioStream)
         self._stream, self._position = stream, 0
