@@ -2,17 +2,24 @@ PYTHON ?= python3
 JOBS ?= 2
 
 BIN := .venv/bin
+UV := $(BIN)/uv
+LOCK := requirements-dev.txt
 INSTALLED := .venv/.installed
 CORE := .venv/.core-built
 # Each test process keeps to one core: the tensors are too small to share out.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist worksteal --benchmark-disable
 
-.PHONY: test test-clients lint demo setup gpu-check
+.PHONY: test test-install test-clients lint demo setup lock gpu-check
 
 # Triton either interprets or compiles for the life of a process, so the tests take two runs.
 test: lint
 	$(PYTEST) tests
 	$(PYTEST) tests/compiled $(wildcard tests/gpu)
+	$(MAKE) test-install
+
+# The wheel as a user gets it today: in a new environment, with the newest versions allowed and no lock.
+test-install: setup
+	$(BIN)/python -m pytest tests/test_install.py
 
 # These frameworks pin their own versions of the OpenAI client, so each gets an environment.
 test-clients: setup
@@ -31,16 +38,24 @@ demo: setup
 
 setup: $(CORE)
 
+# Keeps every pin that still fits pyproject.toml. `make lock UPGRADE=--upgrade` takes the newest instead.
+lock: | $(UV)
+	$(UV) pip compile --quiet pyproject.toml --extra dev --universal --python-version 3.11 $(UPGRADE) \
+		--custom-compile-command 'make lock' --output-file $(LOCK)
+
 # Uses the torch and Triton that the machine already has, and no network.
 gpu-check:
-	$(PYTHON) setup.py build_ext --inplace
-	$(PYTHON) -m bench.gpu_check
+	$(PYTHON) -m bench.gpu_check $(PART)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(UV):
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint $(LOCK) uv
+
+$(INSTALLED): $(LOCK) | $(UV)
+	$(UV) pip sync --python $(BIN)/python $(LOCK)
 	touch $@
 
-$(CORE): setup.py $(wildcard csrc/*.cpp csrc/*.h) | $(INSTALLED)
-	$(BIN)/python setup.py --quiet build_ext --inplace
+# An editable install builds the core in place. With no isolation, it does so with the locked setuptools and pybind11.
+$(CORE): $(INSTALLED) pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h)
+	$(UV) pip install --python $(BIN)/python --no-deps --no-build-isolation --reinstall --editable .
 	touch $@
