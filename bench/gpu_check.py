@@ -1,138 +1,199 @@
-"""Everything worth knowing from a few minutes on a GPU, the most valuable first.
+"""Everything worth knowing from a GPU, in parts of under nine minutes, the most valuable first.
 
-    make gpu-check                             # builds, then runs every stage
-    python -m bench.gpu_check latency load     # only these
+    make gpu-check                             # every part
+    make gpu-check PART=right                  # one of right, times, tuning and comparisons
+    python -m bench.gpu_check latency load     # only these stages, which share one part's time
 
-Each stage is a process with its own time limit, and a failure stops no other. Logs and results are written as they
-come, to $OUT or else results/.
+Each stage is a process with a time limit, and a failure stops no other. Each part leaves its logs and results in one
+archive, in $OUT or else results/. The exit status is 1 unless every stage passed or was cut short with results saved.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import json
-import os
 import signal
-import subprocess
 import sys
-import time
-from collections.abc import Sequence
+import tarfile
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from bench import latency_report, report
+from bench import latency_report, report, stages
+from bench.latency_report import OURS, THEIRS
 from bench.report import Json
+from bench.stages import Outcome, Result, Stage
 
-SECONDS = 480  # with the build before it, under nine minutes
-_GRACE = 3  # for a stage that is interrupted to write what it has
-
-
-class Stage(NamedTuple):
-    name: str
-    seconds: float
-    command: Sequence[str]
-    persistent_mtp: bool = False  # a kernel that waits on itself can hang the card, so only the last stages risk it
+SECONDS = 530  # for a part, which leaves ten of nine minutes to start and to write the archive
+SUMMARY_CHARACTERS = 11_800  # so that it fits, with make's last line, where only 12,000 characters of output are kept
 
 
-def all_stages(out: Path) -> list[Stage]:
-    def python(line: str, *rest: str) -> list[str]:
-        return [sys.executable, "-u", "-m", *line.split(), *rest]
-
-    kernel_results = f"--benchmark-json={out / 'kernels.json'}"
-    sanitizer = ["compute-sanitizer", "--error-exitcode=1"]
-    versus = "--vs transformers --cases question token --repeats 10 --vs-repeats 2 --name transformers"
-    packed = "--option quantize=int4 --cases text token --repeats 10 --name int4"
-    return [
-        Stage("compile", 60, python("bench.precompile")),
-        Stage("tests", 110, python("pytest tests/gpu -n 6 -v --tb=short --ignore-glob=*persistent_mtp*")),
-        Stage("latency", 130, python("bench.latency --model random:30b --repeats 10")),
-        Stage("kernels", 80, python("pytest bench/kernels --ignore-glob=*persistent_mtp*", kernel_results)),
-        Stage("transformers", 130, python(f"bench.latency --model random:30b {versus}")),
-        Stage("load", 70, python("bench.load --model random:30b --callers 64 --requests 192")),
-        Stage("int4", 100, python(f"bench.latency --model random:30b {packed}")),
-        Stage("persistent-mtp", 120, python("bench.persistent_mtp"), persistent_mtp=True),
-        Stage("persistent-tests", 120, python("pytest tests/gpu/test_persistent_mtp.py -v"), persistent_mtp=True),
-        Stage("sanitizer", 120, [*sanitizer, *python("bench.persistent_mtp --check")], persistent_mtp=True),
-    ]
+def _python(line: str) -> list[str]:
+    return [sys.executable, "-u", "-m", *line.split()]
 
 
-def _run(stage: Stage, seconds: float, log: Path) -> str:
-    environment = os.environ | {"OUT": str(log.parent)} | ({} if stage.persistent_mtp else {"OMNI_PERSISTENT_MTP": "0"})
-    with log.open("wb") as file:
+def _compile(name: str, seconds: float, targets: str) -> Stage:
+    """What it finishes stays in Triton's cache, and a later stage compiles the rest when it needs it."""
+    return Stage(name, seconds, _python(f"bench.precompile {targets}"), lambda saved: True)
+
+
+def _tests(name: str, seconds: float, arguments: str, *, persistent_mtp: bool = True) -> Stage:
+    return Stage(name, seconds, _python(f"pytest -v --tb=short {arguments}"), persistent_mtp=persistent_mtp)
+
+
+def _latency(name: str, seconds: float, arguments: str = "", side: str = OURS) -> Stage:
+    command = _python(f"bench.latency --model random:30b --repeats 10 --name {name} {arguments}")
+    return Stage(name, seconds, command, lambda saved: bool(saved and saved["sides"][side].get("cases")))
+
+
+def _all_agree(saved: Json) -> bool:
+    return bool(saved) and not any(trial["fault"] for trial in saved["trials"])
+
+
+def _all_answered(saved: Json) -> bool:
+    return bool(saved) and not any(run["errors"] for run in saved["runs"])
+
+
+_BUILD = Stage("build", 45, [sys.executable, "setup.py", "build_ext", "--inplace"])
+_COMPILE = _compile("compile", 55, "30b")
+_SANITIZER = ["compute-sanitizer", "--error-exitcode=1", *_python("bench.persistent_mtp --check --name sanitizer")]
+_KERNELS = _python("pytest bench/kernels -v --ignore-glob=*persistent_mtp* --benchmark-json=$OUT/kernels.json")
+
+PARTS = {
+    "right": [
+        _BUILD,
+        _compile("compile-tests", 70, "30b tiny"),
+        # A kernel that waits on itself can hang the card, so the Triton kernels and graphs are first judged without it.
+        _tests("tests", 130, "tests/gpu -n 8 --ignore-glob=*persistent_mtp*", persistent_mtp=False),
+        _tests("persistent-tests", 70, "tests/gpu/test_persistent_mtp.py -n 4"),
+        _tests("end-to-end", 60, "tests/gpu/test_engine.py -n 3"),
+        Stage("parity", 80, _python("bench.parity --model small")),
+        Stage("sanitizer", 30, _SANITIZER, _all_agree),
+    ],
+    "times": [
+        _BUILD,
+        _COMPILE,
+        _latency("latency", 180),
+        _compile("compile-int4", 40, "int4"),
+        _latency("int4", 100, "--option quantize=int4 --cases text token"),
+        Stage("persistent-mtp", 70, _python("bench.persistent_mtp --name persistent-mtp"), _all_agree),
+    ],
+    "tuning": [
+        _BUILD,
+        _compile("compile-candidates", 170, "candidates"),
+        Stage("tune", 295, _python("bench.tune"), lambda saved: bool(saved.get("winners"))),
+    ],
+    "comparisons": [
+        _BUILD,
+        _COMPILE,
+        _latency("transformers", 160, "--vs transformers --cases question token --vs-repeats 2", THEIRS),
+        Stage("load", 110, _python("bench.load --model random:30b --callers 64 --requests 192"), _all_answered),
+        _compile("compile-kernels", 30, "defaults"),
+        Stage("kernels", 90, _KERNELS, lambda saved: bool(saved.get("benchmarks"))),
+    ],
+}
+
+
+def run_part(part: Sequence[Stage], archive: Path) -> Iterator[Outcome]:
+    """The archive is written after every stage, since a hung card can take this process with it."""
+    outcomes = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
         try:
-            process = subprocess.Popen(
-                stage.command, stdout=file, stderr=file, cwd=report.ROOT, env=environment, start_new_session=True
-            )
-        except OSError as error:
-            file.write(str(error).encode())
-            return "FAILED"
-    try:
-        return "FAILED" if process.wait(seconds) else "ok"
-    except subprocess.TimeoutExpired:
-        return "TIMED OUT"
-    finally:
-        # The whole group: a worker that is left behind would keep the card's memory from the next stage.
-        for how in (signal.SIGINT, signal.SIGKILL):
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, how)
-                process.wait(_GRACE)
+            _pack(folder, archive)  # an earlier run's archive must not pass for this one's
+            for outcome in stages.run(part, folder):
+                outcomes.append(outcome)
+                (folder / "summary.txt").write_text(summary(outcomes))
+                _pack(folder, archive)
+                print(f"{outcome.stage}: {outcome.result} after {outcome.seconds:.0f} s", flush=True)
+                yield outcome
+        except KeyboardInterrupt:  # between two stages
+            _pack(folder, archive)
+            yield Outcome(archive.name, Result.INTERRUPTED, 0, "", {})
 
 
-def run(stages: Sequence[Stage], seconds: float, out: Path) -> list[Json]:
-    deadline, rows = time.monotonic() + seconds, []
-    for stage in stages:
-        start, log = time.monotonic(), out / f"{stage.name}.log"
-        (out / f"{stage.name}.json").unlink(missing_ok=True)  # an earlier run's figures must not pass for these
-        limit = min(stage.seconds, deadline - start - 2 * _GRACE)
-        if limit < min(stage.seconds / 4, 20):
-            result, last = "NO TIME LEFT", ""
+def _pack(folder: Path, archive: Path) -> None:
+    draft = archive.with_suffix(".part")
+    with tarfile.open(draft, "w:gz") as packed:
+        packed.add(folder, archive.name.removesuffix(".tar.gz"))
+    draft.replace(archive)
+
+
+def _figures(outcome: Outcome) -> Iterator[Json]:
+    """The medians that a stage saved, even if it was cut short."""
+
+    def figure(measure: str, ours: object, theirs: object = None) -> Json:
+        return {"Stage": outcome.stage, "Measure": measure, OURS: ours, THEIRS: theirs}
+
+    if "sides" in outcome.saved:
+        for row in latency_report.measure_rows(outcome.saved["sides"]):
+            yield figure(f"{row['Measure']}, ms", row["p50, ms"], row.get(f"{THEIRS} p50"))
+    for load in outcome.saved.get("runs", ()):
+        if "speech_per_second" in load:
+            yield figure(f"Speech, s a second, {load['level']}", load["speech_per_second"])
+            yield figure(f"Replies with gaps, of {load['requests']}", load["replies_with_gaps"])
+    if "winners" in outcome.saved:
+        yield figure("Launch settings tuned", len(outcome.saved["winners"]))
+
+
+def summary(outcomes: Sequence[Outcome], footer: str = "") -> str:
+    """The tail of each failed log, then the figures and the results. The tails share the room that the rest leaves."""
+    results = [
+        {
+            "Stage": outcome.stage,
+            "Result": outcome.result,
+            "Seconds": round(outcome.seconds),
+            "Last line of its log": outcome.log.strip().rpartition("\n")[2].strip("= ")[:70],
+        }
+        for outcome in outcomes
+    ]
+    figures = [figure for outcome in outcomes for figure in _figures(outcome)]
+    tables = "".join(f"\n{report.table(rows)}\n" for rows in (figures, results) if rows) + footer
+    failures = [outcome for outcome in outcomes if outcome.failed]
+    tails = []
+    for outcome in failures:
+        heading = f"\n--- {outcome.stage}: {outcome.result}; its log ends ---\n"
+        room = (SUMMARY_CHARACTERS - len(tables)) // len(failures) - len(heading)
+        log = outcome.log.rstrip() + "\n"
+        tails.append(heading + log[max(0, len(log) - room) :])
+    return "".join(tails) + tables
+
+
+def _chosen_parts(argv: Sequence[str] | None) -> dict[str, list[Stage]]:
+    """Stages that are named singly make up a part of their own."""
+    by_name = {stage.name: stage for part in PARTS.values() for stage in part}
+    choices = f"the parts {', '.join(PARTS)}, or the stages {', '.join(by_name)}"
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help=f"from {choices}; default: every part")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="for each part")
+    arguments = parser.parse_args(argv)
+    parts: dict[str, list[Stage]] = {}
+    for name in dict.fromkeys(arguments.names or PARTS):
+        if name in PARTS:
+            parts[name] = PARTS[name]
+        elif name in by_name:
+            parts.setdefault("stages", []).append(by_name[name])
         else:
-            result = _run(stage, limit, log)
-            last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        took = round(time.monotonic() - start)
-        rows.append({"Stage": stage.name, "Result": result, "Seconds": took, "Last line of its log": last[:90]})
-        report.save("gpu_check", {"stages": rows})
-        print(f"{stage.name}: {result} after {took} s", flush=True)
-    return rows
-
-
-def figures(stages: Sequence[Stage], out: Path) -> list[Json]:
-    """The medians that the stages wrote, also those that were cut short."""
-    rows: Json = {}
-    for path in (out / f"{stage.name}.json" for stage in stages):
-        document = (
-            json.loads(path.read_text())
-            if path.stem in ("latency", "transformers", "load", "int4") and path.exists()
-            else {}
-        )
-        for row in latency_report.measure_rows(document["sides"]) if "sides" in document else ():
-            rows[f"{row['Measure']}{' (4-bit)' * (path.stem == 'int4')}, ms"] = {
-                "runtime": row["p50, ms"],
-                "transformers": row.get("transformers p50"),
-            }
-        for load in (load for load in document.get("runs", ()) if "speech_per_second" in load):
-            rows[f"Speech, s a second, {load['level']}"] = {"runtime": load["speech_per_second"]}
-            rows[f"Replies with gaps, of {load['requests']}"] = {"runtime": load["replies_with_gaps"]}
-    return [{"Measure": name} | row for name, row in rows.items()]
+            parser.error(f"nothing is called {name!r}; choose from {choices}")
+    try:
+        return {name: stages.fitted(part, arguments.seconds) for name, part in parts.items()}
+    except ValueError as error:
+        parser.error(str(error))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    out = report.results_folder().resolve()
-    by_name = {stage.name: stage for stage in all_stages(out)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stages", nargs="*", help=f"from {', '.join(by_name)}; default: all")
-    parser.add_argument("--seconds", type=float, default=SECONDS, help="for all stages together")
-    arguments = parser.parse_args(argv)
-    if unknown := [name for name in arguments.stages if name not in by_name]:
-        parser.error(f"no stage is called {unknown[0]!r}; choose from {', '.join(by_name)}")
-    stages = [by_name[name] for name in arguments.stages or by_name]
-    # The time of the stages that were left out goes to those that were named.
-    stretch = max(1, arguments.seconds / sum(stage.seconds for stage in stages))
-    rows = run([stage._replace(seconds=stage.seconds * stretch) for stage in stages], arguments.seconds, out)
-    print(f"\n{report.table(figures(stages, out))}\n\n{report.table(rows)}\nLogs and results: {out}")
-    return int(any(row["Result"] != "ok" for row in rows))
+    outcomes: list[Outcome] = []
+    footer = ""
+    for name, part in _chosen_parts(argv).items():
+        archive = report.results_folder().resolve() / f"gpu-check-{name}.tar.gz"
+        outcomes += run_part(part, archive)
+        footer += f"\nLogs and results: {archive}"
+        if outcomes[-1].result is Result.INTERRUPTED:
+            break
+    print(summary(outcomes, footer))
+    return int(any(outcome.failed for outcome in outcomes))
 
 
 if __name__ == "__main__":
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, signal.default_int_handler)
     raise SystemExit(main())

@@ -3,7 +3,7 @@
     python -m bench.persistent_mtp            # every batch size, with each way of copying weights that the card has
     python -m bench.persistent_mtp --check    # no timing and few launches, for compute-sanitizer
 
-It exits with 1 if the two disagree.
+Writes persistent_mtp.json after every trial, to $OUT or else results/. It exits with 1 if the two disagree.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from importlib.util import find_spec
 
 import torch
 
+from bench import report
+from bench.report import Json
 from runtime.engine.mtp_choice import MTP_SAMPLING, MtpChoice
 from runtime.engine.sizes import batch_sizes
 from runtime.kernels import hardware
@@ -53,8 +55,9 @@ def frame_bytes(weights: MtpWeights) -> int:
 
 
 @torch.inference_mode()
-def run(device: torch.device, *, timed: bool) -> bool:
-    card, agreed = hardware.card_of(device), True
+def run(device: torch.device, name: str, *, timed: bool) -> bool:
+    card = hardware.card_of(device)
+    document: Json = {"about": report.provenance(device), "trials": []}
     print(card.name)
     for dtype in (torch.bfloat16, torch.float32):
         paths = full_size_paths(device, dtype)
@@ -68,23 +71,28 @@ def run(device: torch.device, *, timed: bool) -> bool:
                     trial = paths.trial(kernel)
                     fault, rate = trial.fault, frame_bytes(weights) / trial.kernel_ms / 1e6
                     times = f"; graph path {trial.graph_ms:.3f} ms, kernel {trial.kernel_ms:.3f} ms, {rate:,.0f} GB/s"
+                    measured = {"graph_ms": trial.graph_ms, "kernel_ms": trial.kernel_ms}
                 else:
                     fault, times = paths.fault_of(kernel, paths.random_frame([MTP_SAMPLING] * streams)), ""
+                    measured = {}
                 copies = "bulk" if grid.bulk_copies else "16-byte"
-                print(f"{dtype}, {copies} copies, batch {streams}: {fault or 'agrees'}{times}", flush=True)
-                agreed &= not fault
-    return agreed
+                title = f"{dtype}, {copies} copies, batch {streams}"
+                print(f"{title}: {fault or 'agrees'}{times}", flush=True)
+                document["trials"].append({"title": title, "fault": fault} | measured)
+                report.save(name, document)
+    return not any(trial["fault"] for trial in document["trials"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--check", action="store_true", help="leave out the timing")
+    parser.add_argument("--name", default="persistent_mtp", help="of the file written")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         print("skipped: needs a CUDA device")
     elif find_spec("cupy") is None:
         print("skipped: needs CuPy, from the `cupy` extra")
-    elif not run(torch.device("cuda", torch.cuda.current_device()), timed=not arguments.check):
+    elif not run(torch.device("cuda", torch.cuda.current_device()), arguments.name, timed=not arguments.check):
         raise SystemExit(1)
 
 

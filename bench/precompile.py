@@ -1,48 +1,134 @@
-"""Fill Triton's cache on disk with the kernels that start-up needs at the 30B shapes, on every core at once.
+"""Fill Triton's cache on disk, on every core at once.
 
-    python -m bench.precompile
+    python -m bench.precompile               # what start-up needs at the 30B shapes
+    python -m bench.precompile candidates    # what the tuner tries
 
-Start-up compiles them one after another, which takes minutes from a cold cache. Here each process traces some of the
-steps on fake tensors, so no weights are loaded.
+A program that needs kernels compiles them one after another, which takes minutes from a cold cache. Here each process
+traces some of the work on fake tensors, so no weights are loaded.
 """
 
 from __future__ import annotations
 
+import argparse
 import itertools
 import multiprocessing
 import os
+import traceback
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
 from triton.backends.nvidia.driver import CudaLauncher
 
+from bench.tune import cases_by_value
+from runtime.doctor.catalogue import Case, catalogue
+from runtime.engine.memory import Capacity, limits_for
+from runtime.engine.stages import Stages
+from runtime.engine.stream import Stream
 from runtime.kernels import hardware
 from runtime.kernels.hardware import Card
+from runtime.kernels.ops import TritonOps
+from runtime.loading import Source
+from runtime.models.config import Config
+from runtime.models.model import Model
+from runtime.models.presets import preset_config
+from runtime.models.weights import Schemes, Weights
 from tests.compiled import full_size
-from tests.support.compile import CARDS
+from tests.support.candidates import every_candidate
+from tests.support.compile import CARDS, FakeGpu, Trace, fake_gpu
+
+Job = Callable[[FakeGpu], Iterable[Trace]]
 
 
-def compile_share(card: Card, shares: int, share: int, *, with_launchers: bool) -> set[str]:
+def _start_up(
+    config: Config, dtype: torch.dtype, schemes: Schemes | None, capacity: Capacity, share: slice, gpu: FakeGpu
+) -> list[Trace]:
+    device = torch.device("cuda", 0)
+    model = Model(config, Weights(device, dtype, schemes), TritonOps())
+    stages = Stages(model, limits_for(model, capacity, capacity.max_context), Stream(device, fixed_shapes=True))
+    return [gpu.trace(step) for step in list(full_size.start_up_steps(stages))[share]]
+
+
+def _full_size(share: slice, gpu: FakeGpu) -> list[Trace]:
+    return _start_up(full_size.shallow_config(), torch.bfloat16, None, Capacity(), share, gpu)
+
+
+def _int4(share: slice, gpu: FakeGpu) -> list[Trace]:
+    schemes = Source.find("random:30b").schemes("int4", None)
+    return _start_up(full_size.shallow_config(), torch.bfloat16, schemes, Capacity(), share, gpu)
+
+
+def _tiny(share: slice, gpu: FakeGpu) -> list[Trace]:
+    """As tests/gpu loads it."""
+    config, capacity = preset_config("random:tiny"), Capacity(max_context=512, max_streams=4)
+    dtypes = (torch.float32, torch.bfloat16)
+    return [trace for dtype in dtypes for trace in _start_up(config, dtype, None, capacity, share, gpu)]
+
+
+def _default(case: Case, gpu: FakeGpu) -> list[Trace]:
+    return list(itertools.islice(_candidates(case, gpu), 1))
+
+
+def _candidates(case: Case, gpu: FakeGpu) -> list[Trace]:
+    return list(every_candidate(gpu, case, torch.bfloat16))
+
+
+def jobs_by_target(shares: int) -> dict[str, list[Job]]:
+    """Jobs start in this order, so a run that is cut short has compiled what is needed first."""
+    steps = [slice(first, None, shares) for first in range(shares)]
+    return {
+        "30b": [partial(_full_size, share) for share in steps],
+        "int4": [partial(_int4, share) for share in steps],
+        "tiny": [partial(_tiny, share) for share in steps],
+        "defaults": [partial(_default, case) for case in catalogue(preset_config("random:30b")).values()],
+        "candidates": [partial(_candidates, case) for case in cases_by_value().values()],
+    }
+
+
+def compile_job(card: Card, job: Job, *, with_launchers: bool) -> set[str]:
     """Returns the kernels' hashes. A launcher is a piece of C that links to the driver."""
     CARDS[card.capability] = card
-    with full_size.stages_on(card.capability, full_size.shallow_config()) as (gpu, stages):
-        traces = [gpu.trace(step) for step in itertools.islice(full_size.start_up_steps(stages), share, None, shares)]
+    with fake_gpu(card.capability) as gpu, torch.inference_mode():
+        traces = job(gpu)
     kernels = {binary.compiled.hash: binary.compiled for trace in traces for binary in trace.binaries()}
     for kernel in kernels.values() if with_launchers else ():
         CudaLauncher(kernel.src, kernel.metadata)
     return set(kernels)
 
 
-def main() -> None:
+def compile_all(card: Card, jobs: list[Job], cores: int, *, with_launchers: bool) -> bool:
+    """A job that fails stops no other."""
+    kernels: set[str] = set()
+    failures = 0
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as workers:
+        futures = [workers.submit(compile_job, card, job, with_launchers=with_launchers) for job in jobs]
+        for count, future in enumerate(futures, start=1):
+            if error := future.exception():
+                failures += 1
+                print(f"Job {count} FAILED", "".join(traceback.format_exception(error)), sep="\n", flush=True)
+            else:
+                kernels |= future.result()
+            if not failures:  # or else progress would push the error out of the log's tail
+                print(f"{len(kernels)} kernels for {card.name}, from {count} of {len(jobs)} jobs", flush=True)
+    return not failures
+
+
+def main() -> int:
+    cores = min(16, len(os.sched_getaffinity(0)))
+    jobs = jobs_by_target(cores)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("targets", nargs="*", default=["30b"], help=f"from {', '.join(jobs)}; default: 30b")
+    targets = parser.parse_args().targets
+    if unknown := set(targets) - set(jobs):
+        parser.error(f"no target is called {unknown.pop()!r}; choose from {', '.join(jobs)}")
     if not torch.cuda.is_available():
         raise SystemExit("there is no CUDA device to compile for")
-    card, cores = hardware.card_of(torch.device("cuda", 0)), min(16, len(os.sched_getaffinity(0)))
+    card = hardware.card_of(torch.device("cuda", 0))
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}  # for the workers
-    with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as workers:
-        kernels = set[str]().union(*workers.map(partial(compile_share, card, cores, with_launchers=True), range(cores)))
-    print(f"{len(kernels)} kernels for {card.name}")
+    chosen = [job for target in targets for job in jobs[target]]
+    return int(not compile_all(card, chosen, cores, with_launchers=True))
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

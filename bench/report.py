@@ -9,7 +9,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,13 @@ def results_folder() -> Path:
     return folder
 
 
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"
+
+
 def provenance(device: torch.device | None) -> Json:
     """`device` is None where the work is done by a server, whose hardware a client cannot see."""
     import torch
@@ -45,7 +52,7 @@ def provenance(device: torch.device | None) -> Json:
     return {
         "hardware": hardware,
         "python": platform.python_version(),
-        **{name: version(name) for name in ("torch", "triton", "transformers")},
+        **{name: _version(name) for name in ("torch", "triton", "transformers")},
         "commit": commit[1] if commit[0] == 0 else os.environ.get("OMNI_COMMIT", "unknown"),
         "command": shlex.join(["python", *sys.orig_argv[1:]]),
     }
