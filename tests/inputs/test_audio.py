@@ -162,3 +162,21 @@ def test_decoding_stops_at_the_limit_and_at_the_context():
     assert count(part("audio", silence, audio_start=70), limits=Limits(seconds=60)).audio_tokens == 650
     with pytest.raises(InputError, match=r"content\[1\]: has more than the 33\.3 s"):
         count(part("audio", silence), part("audio", silence), context=2001)
+
+
+@pytest.mark.parametrize(
+    ("magic", "speech", "noise"),
+    [(b"#!AMR\n", b"\x3c" + bytes(31), b"\x44" + bytes(5)), (b"#!AMR-WB\n", b"\x04" + bytes(17), b"\x4c" + bytes(5))],
+    ids=["narrowband", "wideband"],
+)
+def test_a_pause_in_amr_keeps_its_length(magic, speech, noise):
+    """RFC 4867's frames of 20 ms. In a pause, a phone sends one of comfort noise and then seven with no data."""
+    pause = (noise + b"\x7c" * 7) * 5
+    assert len(decoded("audio", magic + speech * 20 + pause + speech * 20 + pause)) == 120 * 320
+
+
+@pytest.mark.parametrize(("container", "codec"), [("flac", "flac"), ("ipod", "aac"), ("matroska", "flac")])
+def test_tags_need_not_be_utf8(container, codec):
+    data = media.audio_file(tone(16_000), 16_000, container, codec)
+    assert b"Lavf" in data  # the muxer's name, in a tag
+    np.testing.assert_array_equal(decoded("audio", data.replace(b"Lavf", b"\xe9t\xe9\xff")), decoded("audio", data))

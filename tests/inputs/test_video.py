@@ -41,7 +41,7 @@ def test_the_worked_example(monkeypatch):
     assert describe(usage).splitlines() == [
         "messages[0].content[0]",
         "  video   22,356 tokens  162 frames at 1.984 a second, 736x384",
-        "  audio    1,061 tokens  81.600 s",
+        "  audio    1,061 tokens  81.593 s",
         "  order  276 video, 14 audio, 276 video, 13 audio, 276 video, 13 audio, ..., 276 video, 12 audio (162 runs)",
         "23,429 tokens: 23,417 of media, 12 of text and markers",
     ]
@@ -287,3 +287,10 @@ def cut(**settings):
 def test_a_bad_video_is_named_with_its_cause(make, options, problem):
     with pytest.raises(InputError, match=rf"^messages\[0\]\.content\[0\]: .*{problem}"):
         count(part("video", make(), **options), limits=Limits(pixels=10_000, seconds=10, frames=20))
+
+
+@pytest.mark.parametrize("lossless", [False, True])
+def test_an_animated_webp_is_a_video(lossless):
+    first, *rest = map(Image.fromarray, media.numbered_frames(20))
+    data = media.picture_file(first, "WEBP", save_all=True, append_images=rest, duration=100, lossless=lossless)
+    assert chosen(data) == chosen(numbered(20, 10)) == [0, 6, 13, 19]

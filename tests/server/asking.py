@@ -44,7 +44,7 @@ def decoded(file):
     with av.open(io.BytesIO(file)) as container:
         resampler = av.AudioResampler("s16", "mono", 24_000)
         frames = [part for frame in [*container.decode(audio=0), None] for part in resampler.resample(frame)]
-        return container.streams.audio[0].codec.canonical_name, b"".join(f.to_ndarray().tobytes() for f in frames)
+        return container.streams.audio[0].cctx.codec.canonical_name, b"".join(f.to_ndarray().tobytes() for f in frames)
 
 
 def refusal(response, status=400):

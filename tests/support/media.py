@@ -122,10 +122,10 @@ def video_file(
     file = io.BytesIO()
     with av.open(file, "w", container, options=container_options or {}) as out:
         stream: Any = out.add_stream(codec, fps, options=codec_options or {})
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = pixel_format
+        stream.cctx.height, stream.cctx.width = frames[0].shape[:2]
+        stream.cctx.pix_fmt = pixel_format
         tick = 1 / Fraction(fps) if times is None else Fraction(1, 1000)
-        stream.codec_context.time_base = tick
+        stream.cctx.time_base = tick
         if matrix:
             a, b, c, d = (entry << 16 for entry in matrix)
             stream.set_display_matrix([a, b, 0, c, d, 0, 0, 0, 1 << 30])
@@ -165,7 +165,7 @@ def looped(clip: bytes, repeats: int, soundtrack: Samples, sound_rate: int) -> b
 def _write_sound(out: Any, stream: Any, samples: Samples, start: float) -> None:
     import av
 
-    rate, layout = stream.sample_rate, stream.layout
+    rate, layout = stream.cctx.sample_rate, stream.cctx.layout
     for offset in range(0, len(samples), rate):
         planes = np.tile(samples[offset : offset + rate], (layout.nb_channels, 1))
         frame = av.AudioFrame.from_ndarray(planes, format="fltp", layout=layout.name)
