@@ -1,45 +1,114 @@
-"""The built wheel, used outside the checkout and beside a user's own `models` and `kernels` folders."""
+"""The wheel as a user gets it: in a new environment with the newest versions allowed, and run outside the checkout.
 
+It is run beside a user's own `models` and `kernels` folders. Ray is left out: its tests' guards depend on its pin.
+"""
+
+import base64
+import json
 import os
 import shutil
 import subprocess
 import sys
 import wave
+import zipfile
 from pathlib import Path
 
-from tests.support import media
+import pytest
+from uv import find_uv_bin
+
+from tests.server.asking import decoded
+from tests.server.running import serving
+from tests.support import media, speech
 
 ROOT = Path(__file__).parents[1]
+MODEL = ("--model", "random:tiny", "--device", "cpu")
 
 
-def test_the_wheel_answers_a_spoken_question(tmp_path):
-    source, site, home = tmp_path / "source", tmp_path / "site", tmp_path / "home"
+def run(*command):
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """By way of the sdist, from a copy with no earlier builds, so that a file missing from either shows."""
+    folder = tmp_path_factory.mktemp("build")
     litter = shutil.ignore_patterns(".*", "build", "dist", "results", "*.so", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, source, symlinks=True, ignore=litter)
-    # By way of the sdist, so that a file missing from either shows.
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source], check=True)
-    [wheel] = tmp_path.glob("*.whl")
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel], check=True
-    )
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "runtime"}
-    for data in ("kernels/tuned.json", "cuda/mtp.cu", "py.typed"):
-        assert (site / "runtime" / data).is_file()
+    shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=litter)
+    run(find_uv_bin(), "build", "--python", sys.executable, "--out-dir", folder, folder / "source")
+    [built] = folder.glob("*.whl")
+    return built
 
+
+@pytest.fixture(scope="module")
+def programs(wheel, tmp_path_factory):
+    """The new environment's `bin`, with the working directory and the variables of a user who has just made it."""
+    environment, home = tmp_path_factory.mktemp("environment"), tmp_path_factory.mktemp("home")
     for name in ("models", "kernels"):
-        (home / name).mkdir(parents=True)
+        (home / name).mkdir()
         (home / name / "__init__.py").write_text("raise SystemExit('the wrong package')")
     (home / "question.wav").write_bytes(media.wav(media.sound(2)))
-    environment = os.environ | {"PYTHONPATH": f"{home}{os.pathsep}{site}"}
+    (home / "question.mp3").write_bytes(media.audio_file(speech.babble(2), speech.RATE, "mp3", "libmp3lame"))
+    (home / "film.mp4").write_bytes(media.video_file(media.numbered_frames(20), 10, soundtrack=media.sound(2)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        run(find_uv_bin(), "venv", "--python", sys.executable, environment)
+        installed = run(find_uv_bin(), "pip", "install", "--python", environment, f"{wheel}[server]", "openai")
+        print(installed.stderr)  # the versions, for the report of a failure
+        patch.setenv("PYTHONPATH", os.fspath(home))
+        patch.delenv("TRITON_INTERPRET")
+        yield environment / "bin"
+    shutil.rmtree(environment)  # gigabytes, which pytest would keep
 
-    def run(*command):
-        return subprocess.run(command, cwd=home, env=environment, capture_output=True, text=True, check=True)
 
-    assert run(sys.executable, "-c", "import runtime._core as core; print(core.__file__)").stdout.startswith(str(site))
-    options = "--model random:tiny --device cpu --audio question.wav --out reply.wav --max-audio-seconds 1 --seed 0"
-    done = run(site / "bin" / "omni", "chat", *options.split())
+@pytest.fixture(scope="module")
+def server(programs):
+    with serving(*MODEL, script=programs / "omni") as running:
+        yield running
+
+
+def test_the_wheel_holds_one_package_and_its_data(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.partition("/")[0] for name in names if ".dist-info/" not in name} == {"runtime"}
+    for data in ("kernels/tuned.json", "cuda/mtp.cu", "server/realtime/page.html", "py.typed"):
+        assert f"runtime/{data}" in names
+
+
+def test_the_environment_has_the_wheel_and_no_other_extra(programs):
+    program = "import runtime._core as core; print(core.__file__)"
+    assert Path(run(programs / "python", "-c", program).stdout).is_relative_to(programs.parent)
+    listed = json.loads(run(find_uv_bin(), "pip", "list", "--python", programs.parent, "--format", "json").stdout)
+    assert {package["name"] for package in listed}.isdisjoint({"ray", "transformers"})
+
+
+def test_chat_answers_a_video_and_an_mp3_aloud(programs):
+    options = "--video film.mp4 --audio question.mp3 --out reply.wav --max-tokens 8 --max-audio-seconds 1 --seed 0"
+    done = run(programs / "omni", "chat", *MODEL, *options.split())
     assert done.stdout.strip()
     assert "noise" in done.stderr
-    with wave.open(str(home / "reply.wav")) as reply:
+    with wave.open("reply.wav") as reply:
         assert (reply.getframerate(), reply.getnchannels()) == (24_000, 1)
         assert reply.getnframes() > 1000
+
+
+def test_transcribe_reads_an_mp3(programs):
+    transcript = json.loads(run(programs / "omni", "transcribe", "question.mp3", *MODEL, "--format", "json").stdout)
+    assert transcript["seconds"] == pytest.approx(2, abs=0.1)
+    assert transcript["text"]
+
+
+@pytest.mark.parametrize("name", ["question.wav", "question.mp3", "film.mp4"])
+def test_the_server_answers_aloud_through_the_openai_package(programs, server, name):
+    turn = run(programs / "python", "-P", ROOT / "tests/server/spoken_turn.py", f"{server.url}/v1", name)
+    completion = json.loads(turn.stdout)
+    heard = completion["usage"]["prompt_tokens_details"]
+    assert heard["audio_tokens"] == pytest.approx(26, abs=1)  # two seconds, and AAC fills its last frame
+    assert bool(heard.get("video_tokens")) == (name == "film.mp4")
+    reply = completion["choices"][0]["message"]["audio"]
+    codec, pcm = decoded(base64.b64decode(reply["data"]))
+    assert reply["transcript"]
+    assert codec == "mp3"
+    assert len(pcm) / 2 / 24_000 == pytest.approx(0.8, abs=0.1)
+    warnings = [line for line in server.log.read_text().splitlines() if "warning" in line.lower()]
+    assert all("noise" in line for line in warnings), warnings

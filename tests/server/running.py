@@ -43,8 +43,11 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments: str, key: str = "", module: str = "runtime.cli") -> Iterator[Server]:
-    command = [sys.executable, "-m", module, "serve", "--port", "0", *arguments]
+def serving(
+    *arguments: str, key: str = "", module: str = "runtime.cli", script: Path | None = None
+) -> Iterator[Server]:
+    program = [str(script)] if script else [sys.executable, "-m", module]
+    command = [*program, "serve", "--port", "0", *arguments]
     with tempfile.NamedTemporaryFile() as output:
         log = Path(output.name)
         process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | {"OMNI_API_KEY": key})
