@@ -56,7 +56,7 @@ def _all_answered(saved: Json) -> bool:
 _BUILD = Stage("build", 45, [sys.executable, "setup.py", "build_ext", "--inplace"])
 _COMPILE = _compile("compile", 55, "30b")
 _SANITIZER = ["compute-sanitizer", "--error-exitcode=1", *_python("bench.persistent_mtp --check --name sanitizer")]
-_KERNELS = _python("pytest bench/kernels -v --ignore-glob=*persistent_mtp* --benchmark-json=$OUT/kernels.json")
+_KERNELS = _python("pytest bench/kernels -v --ignore-glob=*persistent_mtp*")
 
 PARTS = {
     "right": [
@@ -88,7 +88,7 @@ PARTS = {
         _latency("transformers", 160, "--vs transformers --cases question token --vs-repeats 2", THEIRS),
         Stage("load", 110, _python("bench.load --model random:30b --callers 64 --requests 192"), _all_answered),
         _compile("compile-kernels", 30, "defaults"),
-        Stage("kernels", 90, _KERNELS, lambda saved: bool(saved.get("benchmarks"))),
+        Stage("kernels", 90, _KERNELS, lambda saved: bool(saved.get("cases"))),
     ],
 }
 

@@ -20,7 +20,7 @@ from bench.report import Json
 GRACE = 3  # seconds for a stage that is interrupted to write what it has, and as long again for it to die
 
 # As pytest, the tuner and compute-sanitizer say it. A stage that is cut short has no exit status to say it with.
-_FAULT = re.compile(r"\b(FAILED|ERROR|WRONG)\b(?! SUMMARY: 0)|^=+ Invalid", re.MULTILINE)
+_FAULT = re.compile(r"\b(FAILED|WRONG)\b|::.* ERROR\b|^=+ Invalid", re.MULTILINE)
 
 
 class Result(StrEnum):
@@ -86,11 +86,10 @@ def _execute(stage: Stage, seconds: float, log_file: Path) -> Result:
     environment = os.environ | {"OUT": str(log_file.parent)}
     if not stage.persistent_mtp:
         environment["OMNI_PERSISTENT_MTP"] = "0"
-    command = [word.replace("$OUT", environment["OUT"]) for word in stage.command]
     with log_file.open("wb") as log:
         try:
             process = subprocess.Popen(
-                command, stdout=log, stderr=log, cwd=report.ROOT, env=environment, start_new_session=True
+                stage.command, stdout=log, stderr=log, cwd=report.ROOT, env=environment, start_new_session=True
             )
         except OSError as error:
             log.write(str(error).encode())
@@ -120,7 +119,4 @@ def _signal_and_wait(process: subprocess.Popen[bytes], how: signal.Signals) -> N
 
 
 def _saved(path: Path) -> Json:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, json.JSONDecodeError):  # pytest-benchmark can be killed with its file half written
-        return {}
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}

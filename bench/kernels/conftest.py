@@ -1,14 +1,16 @@
-"""The ceilings, and the table that is printed last."""
+"""The ceilings, kernels.json in $OUT or else results/, and the table that is printed last."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import pytest
 import torch
 from tabulate import tabulate
 
+from bench import report
 from bench.kernels import ceilings as measuring
 from bench.kernels.ceilings import Ceilings
 from runtime.doctor.report import describe
@@ -32,10 +34,16 @@ def ceilings(device: torch.device) -> Ceilings:
     return found
 
 
+@pytest.fixture(scope="session")
+def about(device: torch.device) -> report.Json:
+    return report.provenance(device) | {"ceilings": _HEADING}
+
+
 @pytest.fixture
-def results() -> dict[str, dict[str, dict[str, Any]]]:
-    """By case, then by implementation."""
-    return _RESULTS
+def results(about: report.Json) -> Iterator[dict[str, dict[str, dict[str, Any]]]]:
+    """By case, then by implementation. Saved after each, as pytest-benchmark loses its own file when interrupted."""
+    yield _RESULTS
+    report.save("kernels", {"about": about, "cases": _RESULTS})
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
