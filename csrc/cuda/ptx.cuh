@@ -6,6 +6,14 @@
 
 #define DEVICE __device__ __forceinline__
 
+// On sm_120 a copy to shared::cluster becomes a system call, for which the driver sets gigabytes aside. shared::cta
+// needs CUDA 12.8, as every card after Hopper does.
+#if __CUDA_ARCH__ >= 1000
+#define BLOCK_SHARED "shared::cta"
+#else
+#define BLOCK_SHARED "shared::cluster"
+#endif
+
 extern __shared__ __align__(128) unsigned char dynamic_shared[];
 
 DEVICE void* shared_memory() { return dynamic_shared; }
@@ -43,7 +51,8 @@ class CopyBarrier {
   DEVICE void copy_bulk(void* to, const void* from, int bytes) {
     asm volatile(
         "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-        "  cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        "  cp.async.bulk." BLOCK_SHARED
+        ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
         "  [%0], [%1], %2, [%3], policy; }" ::"r"(address(to)),
         "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(address(this))
         : "memory");

@@ -77,6 +77,11 @@ def test_it_compiles_with_nothing_in_local_memory(capability, streams):
     assert compiled(capability, streams).local_bytes == 0
 
 
+@pytest.mark.parametrize("capability", CARDS)
+def test_it_makes_no_system_call(capability):
+    assert b"__cuda_syscall" not in compiled(capability, 1).cubin, "the driver would set gigabytes aside for it"
+
+
 def test_float32_compiles_and_keeps_off_the_matrix_units():
     assert not compiled(90, 1, torch.float32).count("HMMA")
 
