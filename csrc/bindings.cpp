@@ -110,7 +110,8 @@ PYBIND11_MODULE(_core, m) {
       .READ(Census, talker_pages_held).READ(Census, talker_pages_cached);
 
   py::class_<Output, std::shared_ptr<Output>>(m, "Output").def("fileno", &Output::descriptor).def("take", &Output::take);
-  py::class_<Driver>(m, "Driver").def(py::init<std::string, Driver::Handle>());
+  py::class_<Driver>(m, "Driver").def(py::init<std::string, Driver::Handle>())
+      .def("ignore_other_threads_captures", &Driver::ignore_other_threads_captures);
   py::class_<Device>(m, "Device")
       .def(py::init<Limits, std::vector<Program>, std::function<void(Shape)>, uintptr_t, uintptr_t, std::vector<Lane>,
                     std::optional<Driver>>());

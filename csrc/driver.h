@@ -22,6 +22,13 @@ class Driver {
   void record(Handle event) const { record_(event, stream_); }
   bool reached(Handle event) const { return query_(event); }
 
+  // While any thread captures a graph in CUDA's global mode, which is torch's default, other threads may not query
+  // events or allocate. This exempts the calling thread for good.
+  void ignore_other_threads_captures() const {
+    int relaxed = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED
+    exchange_capture_mode_(&relaxed);
+  }
+
  private:
   template <class... Arguments>
   struct Call {
@@ -54,6 +61,7 @@ class Driver {
   const Call<void*, Handle, size_t, Handle> download_{library_, "cuMemcpyDtoHAsync_v2"};
   const Call<Handle, Handle> record_{library_, "cuEventRecord"};
   const Call<Handle> query_{library_, "cuEventQuery"};
+  const Call<int*> exchange_capture_mode_{library_, "cuThreadExchangeStreamCaptureMode"};
 };
 
 }  // namespace omni

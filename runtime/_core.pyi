@@ -135,6 +135,7 @@ class Output:
 
 class Driver:
     def __init__(self, library: str, stream: int, /) -> None: ...
+    def ignore_other_threads_captures(self) -> None: ...
 
 class Device:
     def __init__(

@@ -55,11 +55,14 @@ class Engine:
         addresses = self.stages.exchange.plan.data_ptr(), self.stages.exchange.results.data_ptr()
         device = _core.Device(limits, programs, self._run_step, *addresses, lanes, stream.driver())
         jobs = {"omni-steps": partial(self._loop.run, device), "omni-host": self._work}
+        ready = {name: threading.Event() for name in jobs}
         self._threads = [
-            threading.Thread(target=self._guard, args=(job,), name=name, daemon=True) for name, job in jobs.items()
+            threading.Thread(target=self._guard, args=(job, ready[name]), name=name, daemon=True)
+            for name, job in jobs.items()
         ]
         for thread in self._threads:
             thread.start()
+            ready[thread.name].wait()  # so that the caller may capture graphs of its own from here on
 
     def _capture(self) -> list[_core.Program]:
         shapes = list(self.stages.shapes())
@@ -141,15 +144,19 @@ class Engine:
         self.failure = self.failure or cause
         self._loop.stop()
 
-    def _guard(self, job: Callable[[], None]) -> None:
+    def _guard(self, job: Callable[[], None], ready: threading.Event) -> None:
         # After a failed step the device's state is unknown, and CUDA's errors are sticky, so nothing carries on.
         try:
             with self.stream.current():
+                if driver := self.stream.driver():
+                    driver.ignore_other_threads_captures()
+                ready.set()
                 job()
                 self.stream.synchronize()
         except BaseException as error:  # noqa: BLE001 (every waiter gets it)
             self._stop(error)
         finally:
+            ready.set()
             if threading.current_thread() is self._threads[0]:
                 self._loop.abandon()
 

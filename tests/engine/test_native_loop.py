@@ -27,3 +27,14 @@ def test_a_driver_error_reaches_the_caller():
         omni._engine.stream.library.mock_reset(None, 700)
         with pytest.raises(EngineError, match="cuGraphLaunch: CUDA error 700"):
             omni.chat("Hi", **SHORT)
+
+
+def test_another_threads_capture_does_not_stop_the_engine():
+    with native.load() as omni:
+        library = omni._engine.stream.library
+        library.mock_capture_globally(True)
+        try:
+            assert library.mock_capture_status(), "this thread is still bound by the rule"
+            assert omni.chat("Hi", **SHORT).token_ids
+        finally:
+            library.mock_capture_globally(False)

@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 namespace {
 std::recursive_mutex mutex;
@@ -17,6 +18,12 @@ std::map<uintptr_t, bool> pending;
 void (*run_graph)(uintptr_t) = nullptr;
 std::atomic<long> launches{0}, stall_at{LONG_MAX};
 int queries = 0, most_pending = 0, launch_status = 0;
+
+// While a thread captures in global mode, CUDA refuses queries and allocations from every other thread in that mode.
+constexpr int kGlobalMode = 0, kCaptureUnsupported = 900;
+std::atomic<bool> capturing_globally{false};
+thread_local int capture_mode = kGlobalMode;
+int capture_status() { return capturing_globally && capture_mode == kGlobalMode ? kCaptureUnsupported : 0; }
 
 int enqueue(std::function<void()> work) {
   std::lock_guard lock(mutex);
@@ -50,7 +57,12 @@ int cuEventRecord(uintptr_t event, uintptr_t) {
   most_pending = std::max(most_pending, count);
   return enqueue([=] { pending[event] = false; });
 }
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, capture_mode);
+  return 0;
+}
 int cuEventQuery(uintptr_t event) {
+  if (const int status = capture_status()) return status;
   std::lock_guard lock(mutex);
   if (++queries % 5 == 0 && launches < stall_at) {
     while (pending[event]) run_one();
@@ -72,6 +84,8 @@ void mock_take_turn() {
   while (!queue.empty()) run_one();
 }
 void mock_end_turn() { mutex.unlock(); }
+void mock_capture_globally(bool on) { capturing_globally = on; }
+int mock_capture_status() { return capture_status(); }
 int mock_most_pending() { return most_pending; }
 long mock_launches() { return launches; }
 // No work finishes once there have been `count` launches.
