@@ -17,7 +17,7 @@ from runtime import generate, loading
 from runtime._core import Census
 from runtime.engine import stream as streams
 from runtime.engine.engine import Engine
-from runtime.engine.memory import Capacity, MemoryPlan
+from runtime.engine.memory import Capacity, MemoryPlan, WontFitError, memory_of
 from runtime.errors import InputError
 from runtime.events import Events
 from runtime.inputs.options import InputOptions, audio_output_enabled
@@ -49,6 +49,7 @@ class Omni:
         self.device, self.dtype, self.tokenizer, self.memory = model.device, model.dtype, tokenizer, memory
         self._capacity, self.speech_only = capacity, model.speech_only
         self._start(model)
+        self._fit_cache(model)
         self._preparer = Preparer(model.config, tokenizer, self._engine.context)
         self.startup = startup
         startup.finished("kernels and graphs")
@@ -107,6 +108,21 @@ class Omni:
         self.config: Config = model.config
         self._engine = Engine(model, self._capacity, self.memory.cache_tokens, stream)
         self._stop = weakref.finalize(self, self._engine.close)
+
+    def _fit_cache(self, model: Model) -> None:
+        """Graphs hold the cache's address, so a cache that proves too large means capturing them again."""
+        if not (left := memory_of(model.device)).on_gpu:
+            return
+        planned = self.memory
+        try:
+            self.memory = planned.corrected(left.free, self._capacity)
+        except WontFitError:
+            self._stop()
+            raise
+        if self.memory != planned:
+            self._stop()
+            torch.cuda.empty_cache()
+            self._start(model)
 
     @property
     def has_talker(self) -> bool:

@@ -19,6 +19,9 @@ from runtime.models.model import Model
 from runtime.models.weights import Schemes, Weights
 
 GIB = 1 << 30
+# The allocator's rounding alone takes over a quarter of this, and CUDA holds every kernel and every node of each graph.
+_LEAST_RESERVE = GIB
+_SERVING_MARGIN = GIB // 4  # of the reserve, what must be left once the graphs are captured
 _CONTEXT_STEP = 1024  # of the contexts that are suggested
 
 
@@ -48,6 +51,7 @@ class Capacity:
 class Memory(NamedTuple):
     free: int
     total: int
+    on_gpu: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,15 @@ class MemoryPlan:
     free: int
     weights: int
     state: int  # slot tables, Code2Wav's windows and tails, staging buffers
-    activations: int  # the largest picture, the longest pass and the graphs' pool
-    reserve: int  # for libraries, compiled kernels and fragmentation
+    graph_pool: int
+    eager_activations: int  # the largest picture and the longest pass, which are allocated while serving
+    reserve: int  # for libraries, compiled kernels, graphs' nodes and fragmentation
     token_bytes: int
     cache_tokens: int
+
+    @property
+    def activations(self) -> int:
+        return self.graph_pool + self.eager_activations
 
     @property
     def used(self) -> int:
@@ -69,6 +78,20 @@ class MemoryPlan:
     @property
     def spare(self) -> int:
         return self.free - self.reserve - self.used
+
+    def corrected(self, free_after_capture: int, capacity: Capacity) -> MemoryPlan:
+        """What graphs take is known only once they exist. If serving would run short, the cache gives way."""
+        shortfall = self.eager_activations + _SERVING_MARGIN - free_after_capture
+        if shortfall <= 0:
+            return self
+        cache_tokens = (self.cache_tokens * self.token_bytes - shortfall) // self.token_bytes // PAGE_SIZE * PAGE_SIZE
+        if capacity.cache_tokens or cache_tokens < capacity.max_context:
+            argument = "cache_tokens" if capacity.cache_tokens else "max_context"
+            advice = f"{argument}={cache_tokens} would fit." if cache_tokens > 0 else "It needs more free memory."
+            raise WontFitError(
+                f"with its graphs captured, the model does not fit, by {shortfall / GIB:.2f} GiB:\n{self}\n{advice}"
+            )
+        return replace(self, cache_tokens=cache_tokens, reserve=self.reserve + shortfall)
 
     def __str__(self) -> str:
         parts = {
@@ -87,7 +110,7 @@ def memory_of(device: torch.device) -> Memory:
         torch.cuda.empty_cache()
         return Memory(*torch.cuda.mem_get_info(device))
     host = psutil.virtual_memory()
-    return Memory(host.available, host.total)
+    return Memory(host.available, host.total, on_gpu=False)
 
 
 def limits_for(model: Model, capacity: Capacity, cache_tokens: int) -> Limits:
@@ -142,10 +165,9 @@ class Footprint:
 
     def least(self, memory: Memory, context: int) -> MemoryPlan:
         """With cache for one request of that length."""
-        activations = _activations(self.config, context, self.speech_only) * self.dtype.itemsize
-        return MemoryPlan(
-            memory.free, self.weights, self.state, activations, memory.total // 48, self.token_bytes, context
-        )
+        pool, eager = (count * self.dtype.itemsize for count in _activations(self.config, context, self.speech_only))
+        reserve = max(_LEAST_RESERVE, memory.total // 48) if memory.on_gpu else memory.total // 48
+        return MemoryPlan(memory.free, self.weights, self.state, pool, eager, reserve, self.token_bytes, context)
 
     def longest_context(self, memory: Memory) -> int:
         """Up to the capacity's, and 0 if no useful one fits."""
@@ -166,8 +188,8 @@ class Footprint:
         return plan
 
 
-def _activations(config: Config, context: int, speech_only: bool) -> int:
-    """An upper bound in elements. The graphs' pool is always there; an encode and a long pass may both be cached."""
+def _activations(config: Config, context: int, speech_only: bool) -> tuple[int, int]:
+    """Upper bounds in elements: of the graphs' pool, and of an encode and a long pass, which may both be cached."""
     vision, thinker, audio = config.vision, config.thinker, config.audio
     patches = min(vision.max_pixels // vision.patch**2, context * vision.merge**2)
     seeing = max(patches, sizes.VISION_SLICE_PATCHES) * (2 * vision.mlp_width + 8 * vision.width)
@@ -182,5 +204,5 @@ def _activations(config: Config, context: int, speech_only: bool) -> int:
         else 0
     )
     if speech_only:
-        return max(sizes.GRAPH_ROWS * row, speaking)
-    return seeing + sizes.LONE_CHUNK * row + max(sizes.GRAPH_ROWS * row, hearing, speaking)
+        return max(sizes.GRAPH_ROWS * row, speaking), 0
+    return max(sizes.GRAPH_ROWS * row, hearing, speaking), seeing + sizes.LONE_CHUNK * row

@@ -8,11 +8,12 @@ import torch
 
 from runtime import WontFitError, cli, loading
 from runtime.doctor.fit import idle_card
-from runtime.engine.memory import Capacity, Footprint
+from runtime.engine.memory import GIB, Capacity, Footprint, Memory
 from runtime.kernels.packed import Scheme
 from runtime.loading import Source
+from tests.support import models
 
-L40S, RTX_5090, RTX_4090 = 46_068, 32_607, 24_564
+L40S, RTX_5090, RTX_4090, L4 = 46_068, 32_607, 24_564, 23_034
 FULL_SIZE = Source.find("random:30b")
 
 
@@ -21,7 +22,7 @@ FULL_SIZE = Source.find("random:30b")
     [
         (L40S, {"quantize": "fp8"}, 16_384),
         (RTX_5090, {"quantize": "int4"}, 24_576),
-        (RTX_4090, {"quantize": "int4", "quantize_talker": "int4"}, 4096),
+        (RTX_4090, {"quantize": "int4", "quantize_talker": "int4"}, 3072),
     ],
 )
 def test_quantising_fits_the_model_with_speech(card, choices, context):
@@ -66,3 +67,42 @@ def test_the_doctor_answers_for_another_card(capsys):
     assert cli.main(command) == 1
     assert "max_context=8192, quantize='fp8'\n" in capsys.readouterr().out
     assert cli.main([*command, "--quantize", "int8"]) == 0
+
+
+def test_the_documented_command_fits_an_rtx_4090():
+    command = "doctor --model random:30b --quantize int4 --quantize-talker int4 --max-context 4096 --max-streams 1"
+    assert cli.main([*command.split(), "--memory", str(RTX_4090)]) == 0
+
+
+def test_small_cards_keep_a_gibibyte_in_reserve():
+    needs = FULL_SIZE.footprint(torch.bfloat16, Capacity())
+    assert needs.least(idle_card(L4), 1024).reserve == GIB
+
+
+class TestAfterCapture:
+    """The card says how much is free once the graphs exist."""
+
+    @pytest.fixture
+    def leaving(self, monkeypatch):
+        def load(missing_tokens, **settings):
+            with models.load("random:tiny", max_context=256, **settings) as omni:
+                plan = omni.memory
+            free = plan.eager_activations + GIB // 4 - missing_tokens * plan.token_bytes
+            monkeypatch.setattr("runtime.omni.memory_of", lambda device: Memory(free, 24 * GIB))
+            return models.load("random:tiny", max_context=256, **settings)
+
+        return load
+
+    @pytest.mark.parametrize(("missing_tokens", "cache_tokens"), [(0, 1024), (100, 912)])
+    def test_the_cache_gives_way_to_what_graphs_took(self, leaving, missing_tokens, cache_tokens):
+        with leaving(missing_tokens) as omni:
+            assert omni.memory.cache_tokens == cache_tokens
+            assert omni._engine.stages.limits.thinker_pages == cache_tokens // 16
+            assert omni.chat("Hi", max_tokens=2, min_tokens=2, voice=None).usage.completion_tokens == 2
+
+    @pytest.mark.parametrize(
+        ("settings", "advice"), [({}, "max_context=224 would"), ({"cache_tokens": 2048}, "cache_tokens=1248 would")]
+    )
+    def test_what_was_asked_for_is_not_cut_in_silence(self, leaving, settings, advice):
+        with pytest.raises(WontFitError, match=advice):
+            leaving(800, **settings)
