@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from dataclasses import dataclass
 
@@ -29,6 +30,11 @@ def card_of(device: torch.device) -> Card:
     found = torch.cuda.get_device_properties(device)
     capability = 10 * found.major + found.minor
     return Card(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)  # type: ignore[attr-defined]
+
+
+def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, wherever a kernel's tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def chained(card: Card) -> dict[str, bool]:

@@ -65,12 +65,15 @@ def linear_kernel(
     rows, N, K: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    # Neighbours on the first axis share a tile of weights. One row has too many tiles for any other axis.
+    ROW_AXIS: tl.constexpr = 1 if BLOCK_M == 1 else 0
+    column_tile = tl.program_id(1 - ROW_AXIS)
+    m = tl.program_id(ROW_AXIS) * BLOCK_M + tl.arange(0, BLOCK_M)
     if ACTIVATION == "swiglu":
-        n = tl.program_id(1) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
-        w_rows, w_mask = gated_rows(tl.program_id(1), N, BLOCK_N)
+        n = column_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+        w_rows, w_mask = gated_rows(column_tile, N, BLOCK_N)
     else:
-        n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+        n = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
         w_rows, w_mask = n, n < N
     y = project(x + m * x_stride, m < rows, weight, scales, KIND, GROUP, w_rows, w_mask, gain, eps, K, BLOCK_K, CHAINED)
     if bias is not None:
@@ -120,7 +123,8 @@ def launch(
     width = columns // 2 if activation == "swiglu" else columns
     out = torch.empty((rows, width), dtype=torch.float32 if wide else x.dtype, device=x.device)
     gain, eps = (None, 0.0) if norm is None else (norm.gain, norm.eps)
-    linear_kernel[triton.cdiv(rows, tiles.m), triton.cdiv(columns, tiles.n)](
+    row_tiles, column_tiles = triton.cdiv(rows, tiles.m), triton.cdiv(columns, tiles.n)
+    linear_kernel[(column_tiles, 1) if rows == 1 else (row_tiles, column_tiles)](
         x, x.stride(0), *packed.arguments(weight), bias, gain, eps, scale, residual, out, rows,
         width, depth, activation, tiles.m, tiles.n, tiles.k, **tiles.options, **registers, **hardware.chained(card),
     )  # fmt: skip

@@ -130,6 +130,8 @@ class PersistentMtp:
     def __init__(self, operands: Operands) -> None:
         import cupy
 
+        if not hasattr(cupy.cuda.Stream, "from_external"):
+            raise ImportError(f"it needs CuPy 14 or later, not {cupy.__version__}")
         self.operands, self._cuda = operands, cupy.cuda
         grid, self._device = operands.grid, operands.logits.device
         self._kernel = cupy.RawKernel(operands.source(), "persistent_mtp", OPTIONS, enable_cooperative_groups=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from runtime.doctor.calls import Call
-from runtime.doctor.timing import Replay
+from runtime.engine.timing import Replay
 
 
 class Ceilings(NamedTuple):

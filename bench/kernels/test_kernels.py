@@ -13,6 +13,7 @@ from bench.kernels.baselines import Baseline, baselines
 from bench.kernels.ceilings import Ceilings
 from runtime.doctor import timing
 from runtime.doctor.catalogue import catalogue
+from runtime.engine.timing import Replay
 from runtime.kernels.ops import TritonOps
 from runtime.models.presets import preset_config
 
@@ -29,7 +30,7 @@ def test_kernel(
 ) -> None:
     calls = timing.rotation(CASES[name], device, torch.bfloat16)
     with torch.inference_mode():
-        replay = timing.Replay([_sides(name)[side](call) for call in calls])
+        replay = Replay([_sides(name)[side](call) for call in calls])
     samples: list[float] = []
     benchmark.group = name
     benchmark.pedantic(lambda: samples.append(replay.once()), rounds=7)

@@ -1,4 +1,4 @@
-"""Show what fits this card, and check the kernels and graphs on it. Downloads no weights."""
+"""Show what fits this card, and check media, kernels and graphs. Downloads no weights."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from runtime import loading
-    from runtime.doctor import fit, report
+    from runtime.doctor import fit, media, report
     from runtime.doctor.catalogue import catalogue
     from runtime.engine.memory import Capacity
     from runtime.kernels.ops import TritonOps
@@ -37,16 +37,19 @@ def run(arguments: argparse.Namespace) -> int:
 
     print(f"{report.describe(device)}\n\nMemory for {source.name}")
     results = [fit.show_for_device(source, capacity, device, dtype)]
-    if not isinstance(ops, TritonOps):
-        print("\nThe torch references are in use, so there are no kernels or graphs to check.")
-        return int(not all(results))
-    if arguments.tune:
-        print("\nTuning")
-        results.append(report.tune_kernels(cases, device, dtype))
-    print("\nKernels against their references")
-    results.append(report.check_kernels(cases, device, dtype))
     if not arguments.only:
-        print("\nGraph replay against eager, at this model's widths")
-        results.append(report.check_graphs(source.config, device, dtype))
+        print("\nMedia")
+        results.append(media.check_media())
+    if isinstance(ops, TritonOps):
+        if arguments.tune:
+            print("\nTuning")
+            results.append(report.tune_kernels(cases, device, dtype))
+        print("\nKernels against their references")
+        results.append(report.check_kernels(cases, device, dtype))
+        if not arguments.only:
+            print("\nGraph replay against eager, at this model's widths")
+            results.append(report.check_graphs(source.config, device, dtype))
+    else:
+        print("\nThe torch references are in use, so there are no kernels or graphs to check.")
     print("\nAll is well." if all(results) else "\nSomething above needs attention.")
     return int(not all(results))

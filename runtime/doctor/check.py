@@ -9,6 +9,7 @@ from torch import Tensor
 
 from runtime.doctor.calls import Inputs
 from runtime.doctor.catalogue import Case
+from runtime.kernels import hardware
 from runtime.kernels.ops import Ops, TritonOps
 
 # Bounds on the RMS error relative to the RMS value, and on the largest error relative to the largest value.
@@ -33,10 +34,16 @@ def expected_of(case: Case, device: torch.device, dtype: torch.dtype) -> list[Te
 
 
 @torch.inference_mode()
+def launched(case: Case, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    with hardware.selected(device):
+        return case(Inputs(device, dtype, dtype))(TritonOps())
+
+
+@torch.inference_mode()
 def check(case: Case, device: torch.device, dtype: torch.dtype, expected: list[Tensor] | None = None) -> Verdict:
     expected = expected or expected_of(case, device, dtype)
     errors = []
-    for ours, right in zip(case(Inputs(device, dtype, dtype))(TritonOps()), expected, strict=True):
+    for ours, right in zip(launched(case, device, dtype), expected, strict=True):
         error = ours.double() - right.double()
         if right.is_floating_point():
             errors.append([error.norm() / right.norm(), error.abs().max() / right.abs().max()])

@@ -27,6 +27,10 @@ def describe(device: torch.device) -> str:
     return f"{card.name}, sm_{card.capability}, {card.multiprocessors} multiprocessors; {versions}"
 
 
+def _failure(error: Exception) -> str:
+    return f"FAILED  {type(error).__name__}: {error}"
+
+
 def check_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dtype) -> bool:
     failures = 0
     for name, case in cases.items():
@@ -36,7 +40,7 @@ def check_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dty
             print(f"  {name:44} {verdict}", flush=True)
         except Exception as error:  # noqa: BLE001 (it is reported, and the other kernels are still worth checking)
             failures += 1
-            print(f"  {name:44} FAILED  {type(error).__name__}: {error}", flush=True)
+            print(f"  {name:44} {_failure(error)}", flush=True)
     return not failures
 
 
@@ -57,7 +61,13 @@ def tune_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dtyp
     settled: dict[str, Tiles] = {}
     sound = True
     for name, case in cases.items():
-        if (tuned := tune(case, device, dtype, settled)) is None:
+        try:
+            tuned = tune(case, device, dtype, settled)
+        except Exception as error:  # noqa: BLE001 (it is reported, and the other cases are still worth tuning)
+            sound = False
+            print(f"  {name:44} {_failure(error)}", flush=True)
+            continue
+        if tuned is None:
             continue
         settled |= tuned.winners
         tuning.save(hardware.card_of(device), tuned.winners, tuning.user_cache())
@@ -65,6 +75,8 @@ def tune_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dtyp
         print(
             f"  {name:44} {tuned.default_seconds * 1e6:9.1f} -> {tuned.best_seconds * 1e6:9.1f} us{wrong}", flush=True
         )
-        sound &= not tuned.wrong
+        for tiles, failure in tuned.failed.items():
+            print(f"    {tiles} {_failure(failure)}", flush=True)
+        sound &= not (tuned.wrong or tuned.failed)
     print(f"Saved to {tuning.user_cache()}")
     return sound

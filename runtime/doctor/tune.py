@@ -12,7 +12,8 @@ from triton.runtime.errors import OutOfResources
 from runtime.doctor import timing
 from runtime.doctor.catalogue import Case
 from runtime.doctor.check import check, expected_of
-from runtime.kernels import tuning
+from runtime.engine.timing import Replay
+from runtime.kernels import hardware, tuning
 from runtime.kernels.ops import TritonOps
 from runtime.kernels.tuning import Tiles
 
@@ -26,11 +27,17 @@ class Tuned:
     default_seconds: float
     best_seconds: float
     wrong: list[Tiles]
+    failed: dict[Tiles, Exception]
 
 
 def timer(case: Case, device: torch.device, dtype: torch.dtype) -> Callable[[], float]:
     launches = [partial(call, TritonOps()) for call in timing.rotation(case, device, dtype)]
-    return lambda: timing.Replay(launches).median()
+
+    def measure() -> float:
+        with hardware.selected(device):
+            return Replay(launches).median()
+
+    return measure
 
 
 def tune(case: Case, device: torch.device, dtype: torch.dtype, settled: dict[str, Tiles]) -> Tuned | None:
@@ -41,18 +48,22 @@ def tune(case: Case, device: torch.device, dtype: torch.dtype, settled: dict[str
     choices = {key: offered for key, offered in first.faced.items() if key not in settled}
     if not choices:
         return None
-    measure, winners, wrong = timer(case, device, dtype), {key: offered[0] for key, offered in choices.items()}, []
+    measure = timer(case, device, dtype)
+    winners = {key: offered[0] for key, offered in choices.items()}
+    wrong: list[Tiles] = []
+    failed: dict[Tiles, Exception] = {}
     with tuning.trial(settled):
         default = best = measure()
     for key, offered in choices.items():
         for tiles in offered[1:]:
-            with tuning.trial(settled | winners | {key: tiles}):
-                try:
-                    verdict = check(case, device, dtype, expected)
-                except OutOfResources:
-                    continue
-                if not verdict.passed:
-                    wrong.append(tiles)
-                elif (seconds := measure()) < _MARGIN * best:
-                    best, winners[key] = seconds, tiles
-    return Tuned(winners, default, best, wrong)
+            try:
+                with tuning.trial(settled | winners | {key: tiles}):
+                    if not check(case, device, dtype, expected).passed:
+                        wrong.append(tiles)
+                    elif (seconds := measure()) < _MARGIN * best:
+                        best, winners[key] = seconds, tiles
+            except OutOfResources:
+                continue
+            except Exception as error:  # noqa: BLE001 (it is reported, and the other candidates may be sound)
+                failed[tiles] = error
+    return Tuned(winners, default, best, wrong, failed)

@@ -10,10 +10,10 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
-import triton.testing
 from torch import Tensor
 
 from runtime.engine.stream import CudaStream, Stream
+from runtime.engine.timing import Replay
 from runtime.kernels import hardware
 from runtime.kernels.ops import TritonOps
 from runtime.kernels.persistent_mtp import MOST_STREAMS, Grid, Operands, PersistentMtp
@@ -88,7 +88,7 @@ class MtpChoice:
             self.obstacle = "the persistent kernel needs CuPy, from the `cupy` extra"
         else:
             self.hold_trials()
-        troubled = "cannot be built" in self.obstacle or any(trial.fault for trial in self.trials)
+        troubled = "cannot be used" in self.obstacle or any(trial.fault for trial in self.trials)
         _log.log(logging.WARNING if troubled else logging.INFO, "%s", self)
 
     def hold_trials(self) -> None:
@@ -97,10 +97,10 @@ class MtpChoice:
         for streams in (size for size in self.plans if size <= MOST_STREAMS):
             try:
                 kernel = PersistentMtp(Operands(weights, streams, grid))
-            except Exception as error:  # noqa: BLE001 (CuPy's errors share no base, and nothing has run on the card)
-                self.obstacle = f"the persistent kernel cannot be built: {error}"
+                self.trials.append(self.trial(kernel))
+            except Exception as error:  # noqa: BLE001 (CuPy's errors share no base)
+                self.obstacle = f"the persistent kernel cannot be used: {error}"
                 return
-            self.trials.append(self.trial(kernel))
             if self.trials[-1].won:
                 self.kernels[streams] = kernel
 
@@ -152,5 +152,4 @@ def _error(rows: Tensor, expected: Tensor) -> float:
 
 
 def _milliseconds(step: Callable[[], None]) -> float:
-    torch.cuda.synchronize()  # the timer runs on a stream of its own
-    return float(triton.testing.do_bench_cudagraph(step, return_mode="median"))
+    return 1000 * Replay([step]).median()

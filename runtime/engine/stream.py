@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -102,12 +102,7 @@ class CudaStream(Stream):
         if not self._graphs:
             return Graph(step)
         step()
-        graph = torch.cuda.CUDAGraph()
-        capturing = torch.cuda.graph(graph, pool=self._pool, stream=self._main, capture_error_mode="thread_local")
-        # Capture makes state for torch's generator. As inference tensors, it would break the application's own graphs.
-        with torch.inference_mode(False), capturing, torch.inference_mode():
-            step()
-        graph.replay()  # the first launch uploads it
+        graph = capture_graph(step, self._main, self._pool)
         return Graph(graph.replay, graph.raw_cuda_graph_exec())
 
     @contextlib.contextmanager
@@ -133,6 +128,17 @@ class CudaStream(Stream):
 
     def driver(self) -> _core.Driver:
         return _core.Driver("libcuda.so.1", self._main.cuda_stream)
+
+
+def capture_graph(step: Callable[[], object], stream: torch.cuda.Stream, pool: Any = None) -> torch.cuda.CUDAGraph:
+    """Captures `step`, which has run before, and launches it once. Other threads may use CUDA meanwhile."""
+    graph = torch.cuda.CUDAGraph()
+    capturing = torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local")
+    # Capture makes state for torch's generator. As inference tensors, it would break the application's own graphs.
+    with torch.inference_mode(False), capturing, torch.inference_mode():
+        step()
+    graph.replay()  # the first launch uploads it
+    return graph
 
 
 def open_stream(device: torch.device, *, fixed_shapes: bool, graphs: bool = True) -> Stream:

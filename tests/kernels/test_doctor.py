@@ -54,6 +54,16 @@ def empty_cache(tmp_path, monkeypatch):
     tuning.save(hardware.card_of(CPU), {}, tmp_path / "forget.json")
 
 
+def test_tuning_goes_on_past_a_case_and_a_candidate_that_raise(empty_cache, capsys):
+    timings = mock.Mock(side_effect=[5e-6, RuntimeError("invalid argument"), 2e-6, *[9e-6] * 20])
+    cases = {"broken": mock.Mock(side_effect=RuntimeError("no luck")), "sound": CASES["linear x1 bias silu"]}
+    with mock.patch.object(tune, "timer", return_value=timings):
+        assert not report.tune_kernels(cases, CPU, torch.float32)
+    shown = capsys.readouterr().out
+    for line in ("FAILED  RuntimeError: no luck", "5.0 ->       2.0 us", "FAILED  RuntimeError: invalid argument"):
+        assert line in shown
+
+
 def test_the_fastest_correct_candidate_is_saved_and_then_used(empty_cache, capsys):
     case, card = CASES["linear x1 bias silu"], hardware.card_of(CPU)
     with tuning.trial({}) as first:

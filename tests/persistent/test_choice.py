@@ -1,6 +1,7 @@
 """The start-up trial, with a stand-in for the kernel and for the clock."""
 
 import logging
+import sys
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from runtime.engine import mtp_choice
 from runtime.engine.stream import CudaStream, Stream
 from runtime.kernels.ops import Ops
-from runtime.kernels.persistent_mtp import Grid, Operands
+from runtime.kernels.persistent_mtp import Grid, Operands, PersistentMtp
 from tests.persistent.cases import MIXED, paths_of
 
 
@@ -80,11 +81,34 @@ def test_a_kernel_that_disagrees_is_not_used(paths, monkeypatch, caplog, spoil, 
     assert [(record.levelno, record.message.count(fault)) for record in caplog.records] == [(logging.WARNING, 3)]
 
 
-def test_a_kernel_that_cannot_be_built_leaves_a_warning(paths, monkeypatch, caplog):
-    monkeypatch.setattr(mtp_choice, "PersistentMtp", mock.Mock(side_effect=ImportError("no libnvrtc")))
+@pytest.mark.parametrize("moment", ["import", "version", "compile", "launch", "capture"])
+def test_a_cupy_that_fails_leaves_the_graph_path_and_one_warning(paths, monkeypatch, caplog, moment):
+    cupy, failure = mock.MagicMock(__version__="13.6.0"), RuntimeError(f"no {moment}")
+    cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor.return_value = 1
+    cupy.cuda.Device().__enter__().attributes = {"MultiProcessorCount": 132}
+    kernel = cupy.RawKernel()
+
+    def time_in_a_graph(step):
+        kernel.side_effect = failure
+        return step() or 1.0
+
+    if moment == "version":
+        del cupy.cuda.Stream.from_external
+    kernel.compile.side_effect = failure if moment == "compile" else None
+    kernel.side_effect = failure if moment == "launch" else None
+    monkeypatch.setitem(sys.modules, "cupy", None if moment == "import" else cupy)
+    monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+    monkeypatch.setattr(mtp_choice, "PersistentMtp", PersistentMtp)
+    monkeypatch.setattr(mtp_choice, "_milliseconds", time_in_a_graph)
     paths.choose(mock.Mock(CudaStream))
-    message = "MTP uses the graph path: the persistent kernel cannot be built: no libnvrtc"
-    assert caplog.record_tuples == [(mtp_choice.__name__, logging.WARNING, message)]
+
+    [(_, level, message)] = caplog.record_tuples
+    cause = {"import": "import of cupy halted", "version": "it needs CuPy 14"}.get(moment, str(failure))
+    assert level == logging.WARNING
+    assert message.startswith(f"MTP uses the graph path: the persistent kernel cannot be used: {cause}")
+    frame = paths.random_frame(MIXED[:1])
+    paths(frame)
+    assert frame.codes.min() >= 0
 
 
 @pytest.mark.parametrize("lack", ["CUDA device", "Triton kernels", "CuPy", "OMNI_PERSISTENT_MTP"])
