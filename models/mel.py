@@ -49,7 +49,8 @@ class LogMel:
         frames = samples.unfold(0, size, self.config.hop)[:count]
         power = samples.new_empty((len(frames), self.config.mel_bins))
         for some, out in zip(frames.split(FFT_BATCHES[-1]), power.split(FFT_BATCHES[-1]), strict=True):
-            windowed = samples.new_empty((next(n for n in FFT_BATCHES if n >= len(some)), size))
+            # Zeros, since cuFFT may transform two rows as one complex row, and a stray NaN would spoil both.
+            windowed = samples.new_zeros((next(n for n in FFT_BATCHES if n >= len(some)), size))
             torch.mul(some, self.window, out=windowed[: len(some)])
             spectrum = torch.view_as_real(torch.fft.rfft(windowed)[: len(some)])
             torch.mm(spectrum.square().flatten(1), self.filters, out=out)

@@ -12,9 +12,11 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.errors import InterpreterError
 
-from runtime.models.presets import preset_json
+from runtime.models.mel import LogMel
+from runtime.models.presets import preset_config, preset_json
 from tests.support import checkpoint
 from tests.support.checkpoint import picture, sound, turn, video
+from tests.support.poison import PoisonedMemory
 from tests.support.replay import CaptureError, RecordedGraph
 
 
@@ -156,6 +158,21 @@ class TestReplay:
         x = torch.arange(4)
         with pytest.raises(CaptureError, match=message):
             RecordedGraph().capture(lambda: fault(x))
+
+
+class TestPoisonedMemory:
+    @pytest.mark.parametrize("call", [torch.fft.rfft, lambda x: torch.nn.functional.linear(x, torch.ones(3, 8))])
+    def test_an_unwritten_row_may_not_reach_a_library(self, call):
+        with torch.inference_mode(), PoisonedMemory():
+            rows = torch.empty(2, 8)
+            rows[0] = 1
+            call(rows[:1])
+            with pytest.raises(FloatingPointError):
+                call(rows)
+
+    def test_mel_pads_its_batch_of_frames_with_finite_values(self):
+        with PoisonedMemory():
+            assert LogMel(preset_config("random:tiny").audio, torch.device("cpu"))(noise(16_000)).isfinite().all()
 
 
 @pytest.fixture(scope="module", params=[checkpoint.tiny_json, checkpoint.unlike_json])

@@ -8,6 +8,7 @@ from triton.compiler import CompilationError
 
 from runtime.kernels import hardware
 from tests.support.compile import CARDS, LaunchError, fake_gpu
+from tests.support.ordering import hazards
 
 
 @triton.jit
@@ -28,6 +29,21 @@ def matmul_kernel(x, y, out, steps, SIDE: tl.constexpr):
     for step in range(steps):
         total = tl.dot(tl.load(x + step * SIDE * SIDE + square), tl.load(y + step * SIDE * SIDE + square), total)
     tl.store(out + square, total)
+
+
+@triton.jit
+def hasty_kernel(x, FAULT: tl.constexpr, CHAINED: tl.constexpr):
+    if FAULT == "write":
+        tl.store(x + 1, 0.0)
+    if FAULT == "return":  # noqa: SIM102 (the first is settled at compile time)
+        if tl.program_id(0) > 0:
+            return
+    if FAULT == "branch":
+        if tl.program_id(0) > 0:
+            hardware.await_inputs(CHAINED)
+    else:
+        hardware.await_inputs(CHAINED)
+    tl.store(x, 1.0)
 
 
 def empty(*shape):
@@ -77,6 +93,35 @@ def test_loads_are_placed_before_or_after_the_wait(early):
     assert compiled(lambda: scale(empty(1024), early=early)).wide_loads(before_wait=True) == early
 
 
+@pytest.mark.parametrize("early", [True, False])
+@pytest.mark.parametrize("writer", ["aten.add_.Tensor", "matmul_kernel", None])
+def test_an_early_read_of_what_the_launch_before_writes_is_caught(writer, early):
+    def step():
+        weights = empty(32, 32)
+        if writer == "matmul_kernel":
+            matmul_kernel[(1,)](empty(32, 32), empty(32, 32), weights, 2, SIDE=32)
+        else:
+            (weights if writer else empty(4)).add_(1)
+        scale(weights, early=early)
+
+    caught = [f"scale_kernel reads `weights` before its wait, while {writer} writes it"]
+    assert hazards(traced(step)) == (caught if early and writer else [])
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("", []),
+        ("write", ["writes `x` before its wait"]),
+        ("return", ["has a path with no wait"]),
+        ("branch", ["has a path with no wait", "writes `x` before its wait"]),
+    ],
+)
+def test_a_kernel_that_does_not_wait_first_is_caught(fault, expected):
+    trace = traced(lambda: hasty_kernel[(2,)](empty(2), FAULT=fault, **hardware.chained(CARDS[90])))
+    assert hazards(trace) == [f"hasty_kernel {words}" for words in expected]
+
+
 @pytest.mark.parametrize(("capability", "hopper"), [(89, False), (90, True)])
 def test_shared_memory_and_matrix_instructions_depend_on_the_card(capability, hopper):
     binary = compiled(lambda: matmul(64, num_stages=10), capability)
@@ -94,6 +139,7 @@ def test_spills_are_counted():
     ("fault", "message"),
     [
         (lambda: scale(torch.empty(1024)), "CPU tensor as `weights`"),
+        (lambda: scale(torch.empty(1024, device="cuda:1")), "runs on cuda:0, and `weights` is elsewhere"),
         (lambda: scale(empty(1024), grid=(1, 65_536)), "grid"),
     ],
 )

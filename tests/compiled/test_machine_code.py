@@ -5,12 +5,16 @@ import pytest
 from runtime._core import Kind, Shape
 from tests.compiled import full_size
 from tests.support.compile import CARDS
+from tests.support.ordering import hazards
+
+
+def traced(capability, choose_steps):
+    with full_size.stages_on(capability, full_size.shallow_config()) as (gpu, stages):
+        return gpu.trace(lambda: [step() for step in choose_steps(stages)])
 
 
 def binaries(capability, choose_steps):
-    with full_size.stages_on(capability, full_size.shallow_config()) as (gpu, stages):
-        trace = gpu.trace(lambda: [step() for step in choose_steps(stages)])
-    return trace.binaries()
+    return traced(capability, choose_steps).binaries()
 
 
 def running(*shapes):
@@ -24,10 +28,13 @@ def named(found, *kernels):
 
 
 @pytest.mark.parametrize("capability", CARDS)
-def test_every_launch_compiles_and_fits(capability):
-    found = binaries(capability, full_size.start_up_steps)
+def test_every_launch_compiles_and_fits_and_waits_for_its_inputs(capability):
+    trace = traced(capability, full_size.start_up_steps)
+    found = trace.binaries()
+    assert hazards(trace) == []
     assert len({binary.launch.name for binary in found}) == 18
     assert [(binary.launch.name, binary.shared_memory) for binary in found if not binary.fits] == []
+    assert [binary.launch.name for binary in found if b"__cuda_syscall" in binary.compiled.asm["cubin"]] == []
     assert len(found) <= 180, "each variant is compiled at a first start"
 
 

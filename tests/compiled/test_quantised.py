@@ -19,6 +19,7 @@ from runtime.models.model import Model
 from runtime.models.weights import Weights
 from tests.compiled.full_size import shallow_config
 from tests.support.compile import CARDS, fake_gpu
+from tests.support.ordering import hazards
 
 TOKEN, SHORT, LONG = (
     Shape(kind=Kind.THINK, **rows) for rows in ({"rows": 1}, {"thinker_rows": 32}, {"thinker_rows": 1024})
@@ -42,7 +43,9 @@ def binaries(capability, scheme, *shapes):
 
     with stages_on(capability, shallow_config(), schemes, Capacity(4096, 1)) as (gpu, stages):
         trace = gpu.trace(lambda: [stages.run(shape) for shape in shapes])
-    return replace(trace, order=[launch for launch in trace.kernels if launch.arguments.get("KIND")]).binaries()
+    packed = replace(trace, order=[launch for launch in trace.kernels if launch.arguments.get("KIND")])
+    assert capability != 90 or hazards(trace) == []
+    return packed.binaries()
 
 
 # 8-bit integers differ from 4-bit ones only in their masks.
@@ -84,7 +87,7 @@ def test_packed_prefill_on_hopper(kind):
 
 
 def test_the_24_gb_set_up_keeps_to_its_plan_and_to_the_launch_budget():
-    source, capacity = Source.find("random:30b", quantize="int4", quantize_talker="int4"), Capacity(4096)
+    source, capacity = Source.find("random:30b", quantize="int4", quantize_talker="int4"), Capacity(4096, 1)
     plan = source.footprint(torch.bfloat16, capacity).plan(idle_card(24_564), fill=False)
     longest = Shape(kind=Kind.THINK, thinker_rows=4096, talker_rows=4096)
     with stages_on(89, source.config, source.schemes("int4", "int4"), capacity) as (gpu, stages):

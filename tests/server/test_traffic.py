@@ -195,9 +195,10 @@ def test_sigterm_lets_streams_end_and_then_cuts_the_rest():
         assert (json.loads(last[6:])["choices"][0]["finish_reason"], done) == ("length", "data: [DONE]")
         with pytest.raises(httpx.TransportError):
             eventually(lambda: not server.http.get("/health"))
+        # Left unread, it overfills the socket, and so cannot end in time however fast the machine is.
+        assert server.process.wait(60) == 0
         with pytest.raises(httpx.RemoteProtocolError):
             endless.read()
-        assert server.process.wait(60) == 0
         assert "Traceback" not in server.log.read_text()
 
 

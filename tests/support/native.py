@@ -1,5 +1,6 @@
 """The engine's GPU path on a CPU: fixed shapes, graphs, and the core launching them through a mock driver."""
 
+import contextlib
 import ctypes
 import functools
 import subprocess
@@ -13,6 +14,7 @@ from runtime import _core
 from runtime.engine import stream as streams
 from runtime.engine.stream import Graph, Stream
 from tests.support import models
+from tests.support.poison import PoisonedMemory
 from tests.support.replay import RecordedGraph
 
 ROOT = Path(__file__).parents[2]
@@ -37,6 +39,8 @@ class _Turn:
         self.library = library
 
     def __enter__(self):
+        if self.library.mock_capture_status():  # the host worker allocates
+            raise RuntimeError("operation not permitted when stream is capturing")
         self.library.mock_take_turn()
 
     def __exit__(self, *exception):
@@ -53,6 +57,11 @@ class MockStream(Stream):
         self.runner = GraphRunner(self.run_graph)
         self.library.mock_reset(self.runner, 0)
         self.turn = _Turn(self.library)
+
+    @contextlib.contextmanager
+    def current(self):
+        with super().current(), PoisonedMemory() if self.record else contextlib.nullcontext():
+            yield
 
     def run_graph(self, handle):
         try:

@@ -73,7 +73,7 @@ def _pinned(tree):
     return tree_map_only(Tensor, Tensor.detach, tree)
 
 
-def _poison(tensor):
+def poison(tensor):
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor.fill_(torch.nan)
     return tensor.fill_(True if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max)
@@ -125,7 +125,7 @@ class _Recorder(TorchDispatchMode):
 
         def from_meta(meta):
             if meta not in real:
-                real[meta] = _poison(torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype))
+                real[meta] = poison(torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype))
             outputs.append(real[meta].detach())
             return real[meta]
 
@@ -140,6 +140,6 @@ class _Recorder(TorchDispatchMode):
 def _run_into(outputs, op, args, kwargs):
     for output, value in zip(outputs, tensors_in(op(*args, **kwargs)), strict=True):
         if op.overloadpacket in UNINITIALISED:
-            _poison(output)
+            poison(output)
         elif value.data_ptr() != output.data_ptr():
             output.copy_(value)
