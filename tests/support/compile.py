@@ -201,7 +201,7 @@ def fake_gpu(capability):
         mock.patch.object(hardware, "card_of", card_of),
         mock.patch.object(JITFunction, "run", run),
         mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", fused_attention),
-        mock.patch.object(bias, "causal_lower_right", lambda rows, keys: None),  # a tensor that cannot be faked
+        mock.patch.object(bias, "causal_lower_right", return_value=None),  # a tensor that cannot be faked
         mock.patch.object(torch, "Generator", generator),
         mock.patch.multiple(torch.cuda, _exchange_device=gpu.select, _maybe_exchange_device=gpu.select),
         gpu,
