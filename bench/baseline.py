@@ -13,13 +13,13 @@ from transformers.models.qwen2_vl.video_processing_qwen2_vl import Qwen2VLVideoP
 
 from bench.report import Json
 from bench.subject import Subject
+from bench.support import checkpoint
 from runtime.kernels.ops import Ops
-from runtime.models import random_weights
+from runtime.loading import random_weights
+from runtime.loading.presets import preset_json
 from runtime.models.config import Config
 from runtime.models.model import Model
-from runtime.models.presets import preset_json
 from runtime.models.weights import Weights
-from tests.support import checkpoint
 
 _MODEL: Any = transformers.Qwen3OmniMoeForConditionalGeneration
 _PROCESSOR: Any = transformers.Qwen3OmniMoeProcessor

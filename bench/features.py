@@ -25,10 +25,10 @@ import numpy as np
 
 from bench import report, subject
 from bench.report import Json
+from bench.support import speech
 from runtime import AudioChunk, Events, Omni
 from runtime.inputs.options import InputOptions
 from runtime.inputs.recording import Recording
-from tests.support import speech
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 SENTENCE = "The train to the coast leaves from platform four at half past nine."

@@ -21,10 +21,10 @@ from torch import Tensor
 
 from bench import baseline, routing
 from bench.report import Json
+from bench.support import checkpoint
 from bench.workload import Lengths
 from runtime import Omni
-from runtime.kernels.sampling import Draws
-from tests.support import checkpoint
+from runtime.kernels.sampling import SamplingBatch
 
 Layer = tuple[str, int]  # "thinker" or "talker", and its index
 
@@ -125,7 +125,9 @@ def force_runtime(omni: Omni, inputs: Json, lengths: Lengths, script: Script) ->
     trace, ops, passes = Trace(), omni._engine.model.ops, defaultdict[str, range](lambda: range(0))
     sample = ops.sample
 
-    def draw(logits: Tensor, draws: Draws, out: Tensor, salt: int = 0, table: Tensor | None = None) -> Tensor | None:
+    def draw(
+        logits: Tensor, draws: SamplingBatch, out: Tensor, salt: int = 0, table: Tensor | None = None
+    ) -> Tensor | None:
         head = "thinker" if table is None else "mtp" if salt else "talker"
         logits[0] = trace.draw(script, head, logits[0])
         return sample(logits, draws, out, salt, table)

@@ -18,10 +18,10 @@ from unittest import mock
 import torch
 
 from bench import report, workload
+from bench.support import native
 from runtime import AudioChunk, Omni
-from runtime.engine.stream import Graph
-from runtime.models import presets
-from tests.support import native
+from runtime.engine.device import Graph
+from runtime.loading import presets
 
 
 def idle_model() -> Omni:

@@ -18,10 +18,10 @@ import numpy as np
 from bench import report, subject
 from bench.report import Json
 from runtime import AudioChunk, Omni, Reply, TurnCommitted
+from runtime.features.voice_activity import SAMPLE_RATE, WINDOW, VoiceDetector
 from runtime.inputs.audio import Samples
 from runtime.inputs.options import InputOptions
 from runtime.inputs.recording import Recording
-from runtime.voice_activity import SAMPLE_RATE, WINDOW, VoiceDetector
 
 PIECE = SAMPLE_RATE // 50
 REPLY: Json = {"min_tokens": 16, "max_tokens": 16, "min_audio_seconds": 0.8, "max_audio_seconds": 0.8}

@@ -22,10 +22,10 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from bench.subject import positive, small_json
-from runtime import loading
+from bench.support import checkpoint
 from runtime.engine.memory import Capacity
+from runtime.loading import source as loading
 from runtime.models.config import Json
-from tests.support import checkpoint
 
 _MODEL = transformers.Qwen3OmniMoeForConditionalGeneration
 
@@ -56,7 +56,7 @@ def _sum(tensors: Iterable[Tensor]) -> float:
 def ours(folder: Path, device: torch.device) -> tuple[float, int]:
     """Seconds, and the bytes that were summed."""
     began = time.perf_counter()
-    source, ops = loading.Source.find(str(folder)), loading.choose_ops("torch", device)
+    source, ops = loading.ModelSource.find(str(folder)), loading.choose_ops("torch", device)
     source.plan(device, torch.bfloat16, Capacity(max_context=2048, max_streams=1))
     tensors = _weights_of(source.load(device, torch.bfloat16, ops, loading.Startup()))
     _sum(tensors)

@@ -21,9 +21,9 @@ from runtime.engine.sizes import batch_sizes
 from runtime.kernels import hardware
 from runtime.kernels.ops import Ops, TritonOps
 from runtime.kernels.persistent_mtp import MOST_STREAMS, Grid, MtpWeights, Operands, PersistentMtp
+from runtime.loading.presets import preset_config
 from runtime.models.config import SpeechConfig
 from runtime.models.mtp import Mtp
-from runtime.models.presets import preset_config
 from runtime.models.talker import Talker
 from runtime.models.weights import Weights
 
@@ -32,7 +32,7 @@ SIZES = batch_sizes(MOST_STREAMS)
 
 def loud_paths(config: SpeechConfig, device: torch.device, dtype: torch.dtype, ops: Ops) -> MtpChoice:
     """Unlike in `random:*`, each branch is as loud as the residual stream and gains vary, so that any slip shows."""
-    config = replace(config, talker=replace(config.talker, width=config.mtp.width, layers=0))
+    config = replace(config, talker=replace(config.talker, hidden_size=config.mtp.hidden_size, layers=0))
     weights, generator = Weights(device, dtype), torch.Generator().manual_seed(0)
     talker = Talker(weights, config, 8, ops)
     mtp = Mtp(weights, config, talker.books, ops)
@@ -56,7 +56,7 @@ def frame_bytes(weights: MtpWeights) -> int:
 
 @torch.inference_mode()
 def run(device: torch.device, name: str, *, timed: bool) -> bool:
-    card = hardware.card_of(device)
+    card = hardware.device_info(device)
     document: Json = {"about": report.provenance(device), "trials": []}
     print(card.name)
     for dtype in (torch.bfloat16, torch.float32):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Player:
-    """Starts on the first packet, with no buffer of its own. Moments are on the caller's clock, in seconds."""
+    """Starts on the first packet, with no buffer of its own. Timestamps are on the caller's clock, in seconds."""
 
     asked: float
     first_audio: float | None = None  # after `asked`

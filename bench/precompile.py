@@ -21,22 +21,22 @@ from functools import partial
 import torch
 from triton.backends.nvidia.driver import CudaLauncher
 
+from bench.support import full_size
+from bench.support.candidates import every_candidate
+from bench.support.compile import CARDS, FakeGpu, Trace, fake_gpu
 from bench.tune import cases_by_value
 from runtime.doctor.catalogue import Case, catalogue
+from runtime.engine.device import Stream
 from runtime.engine.memory import Capacity, limits_for
-from runtime.engine.stages import Stages
-from runtime.engine.stream import Stream
+from runtime.engine.runner import ModelRunner
 from runtime.kernels import hardware
-from runtime.kernels.hardware import Card
+from runtime.kernels.hardware import DeviceInfo
 from runtime.kernels.ops import TritonOps
-from runtime.loading import Source
+from runtime.loading.presets import preset_config
+from runtime.loading.source import ModelSource
 from runtime.models.config import Config
 from runtime.models.model import Model
-from runtime.models.presets import preset_config
 from runtime.models.weights import Schemes, Weights
-from tests.compiled import full_size
-from tests.support.candidates import every_candidate
-from tests.support.compile import CARDS, FakeGpu, Trace, fake_gpu
 
 Job = Callable[[FakeGpu], Iterable[Trace]]
 
@@ -46,8 +46,8 @@ def _start_up(
 ) -> list[Trace]:
     device = torch.device("cuda", 0)
     model = Model(config, Weights(device, dtype, schemes), TritonOps())
-    stages = Stages(model, limits_for(model, capacity, capacity.max_context), Stream(device, fixed_shapes=True))
-    return [gpu.trace(step) for step in list(full_size.start_up_steps(stages))[share]]
+    runner = ModelRunner(model, limits_for(model, capacity, capacity.max_context), Stream(device, fixed_shapes=True))
+    return [gpu.trace(step) for step in list(full_size.start_up_steps(runner))[share]]
 
 
 def _full_size(share: slice, gpu: FakeGpu) -> list[Trace]:
@@ -55,7 +55,7 @@ def _full_size(share: slice, gpu: FakeGpu) -> list[Trace]:
 
 
 def _int4(share: slice, gpu: FakeGpu) -> list[Trace]:
-    schemes = Source.find("random:30b").schemes("int4", None)
+    schemes = ModelSource.find("random:30b").schemes("int4", None)
     return _start_up(full_size.shallow_config(), torch.bfloat16, schemes, Capacity(), share, gpu)
 
 
@@ -86,7 +86,7 @@ def jobs_by_target(shares: int) -> dict[str, list[Job]]:
     }
 
 
-def compile_job(card: Card, job: Job, *, with_launchers: bool) -> set[str]:
+def compile_job(card: DeviceInfo, job: Job, *, with_launchers: bool) -> set[str]:
     """Returns the kernels' hashes. A launcher is a piece of C that links to the driver."""
     CARDS[card.capability] = card
     with fake_gpu(card.capability) as gpu, torch.inference_mode():
@@ -97,7 +97,7 @@ def compile_job(card: Card, job: Job, *, with_launchers: bool) -> set[str]:
     return set(kernels)
 
 
-def compile_all(card: Card, jobs: list[Job], cores: int, *, with_launchers: bool) -> bool:
+def compile_all(card: DeviceInfo, jobs: list[Job], cores: int, *, with_launchers: bool) -> bool:
     """A job that fails stops no other."""
     kernels: set[str] = set()
     failures = 0
@@ -124,7 +124,7 @@ def main() -> int:
         parser.error(f"no target is called {unknown.pop()!r}; choose from {', '.join(jobs)}")
     if not torch.cuda.is_available():
         raise SystemExit("there is no CUDA device to compile for")
-    card = hardware.card_of(torch.device("cuda", 0))
+    card = hardware.device_info(torch.device("cuda", 0))
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}  # for the workers
     chosen = [job for target in targets for job in jobs[target]]
     return int(not compile_all(card, chosen, cores, with_launchers=True))

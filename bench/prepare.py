@@ -22,12 +22,12 @@ from typing import Any
 
 import torch
 
+from bench.support import media
 from runtime.inputs.prepare import InputOptions, Preparer
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.models.config import Config, Json
 from runtime.models.mel import LogMel
-from runtime.prompt import Sound
-from tests.support import media
+from runtime.prompt import AudioInput
 
 Side = Callable[[list[Json]], int]  # messages to the number of tokens
 
@@ -80,7 +80,7 @@ def ours(folder: Path, with_mel: bool) -> Side:
     def run(messages: list[Json]) -> int:
         prompt, _ = Preparer(config, tokenizer, 1 << 20).prepare(messages, InputOptions())  # its cache is empty
         for span in prompt.spans:
-            if with_mel and isinstance(span.medium, Sound):
+            if with_mel and isinstance(span.medium, AudioInput):
                 mel(span.medium.data)
         return len(prompt.token_ids)
 

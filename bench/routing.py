@@ -19,7 +19,7 @@ from bench import report, workload
 from bench.report import Json
 from bench.subject import Subject, positive
 from runtime import Omni
-from runtime.models import presets
+from runtime.loading import presets
 from runtime.models.decoder import ExpertMlp
 
 

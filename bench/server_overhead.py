@@ -16,9 +16,9 @@ from typing import Any
 from bench import report, workload
 from bench.report import Json
 from bench.subject import Subject
+from bench.support import media
+from bench.support.serving import Server, serving
 from runtime import AudioChunk, Omni
-from tests.server.running import Server, serving
-from tests.support import media
 
 LENGTHS = workload.Lengths(tokens=1, frames=1)  # no work after first audio competes for the cores
 _WARM_UP = 5

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.report import Json
+from bench.support import media
 from bench.workload import SAMPLE_RATE, Lengths
 from runtime.models.config import Code2WavConfig
 from runtime.options import TALKER_SAMPLING
-from tests.support import media
 
 # Greedy text from random weights is the same for every caller, so a batch would share one token's experts.
 TEMPERATURE = 1.0

@@ -73,7 +73,7 @@ def _heap_bytes() -> int:
 
 def _reading(omni: Omni) -> Json:
     deadline = time.monotonic() + 5
-    while (census := omni.health()).running + census.waiting and time.monotonic() < deadline:
+    while (stats := omni.health()).running + stats.waiting and time.monotonic() < deadline:
         time.sleep(0.01)  # a cancelled request leaves at a step's end
     gc.collect()
     on_device = {"Device, MiB": torch.cuda.memory_allocated(omni.device) / 2**20} if omni.device.type == "cuda" else {}
@@ -82,8 +82,8 @@ def _reading(omni: Omni) -> Json:
         "Heap in use, MiB": _heap_bytes() / 2**20,
         "Python blocks": sys.getallocatedblocks(),
         **on_device,
-        "Requests live": census.running + census.waiting + census.paused,
-        "Pages held": census.thinker_pages_held + census.talker_pages_held,
+        "Requests live": stats.running + stats.waiting + stats.preempted,
+        "Pages held": stats.thinker_pages_held + stats.talker_pages_held,
     }
 
 

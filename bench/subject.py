@@ -17,9 +17,10 @@ import torch
 
 from bench import report
 from bench.report import Json
-from runtime import Omni, loading
-from runtime.engine import stream as streams
-from runtime.models.presets import preset_json
+from runtime import Omni
+from runtime.engine import device as streams
+from runtime.loading import source as loading
+from runtime.loading.presets import preset_json
 
 SMALL = "small"
 
@@ -38,8 +39,8 @@ class Subject:
         return loading.choose_dtype(self.options.get("dtype"), self.device)
 
     @property
-    def source(self) -> loading.Source:
-        return loading.Source.find(self.model, self.options.get("revision"))
+    def source(self) -> loading.ModelSource:
+        return loading.ModelSource.find(self.model, self.options.get("revision"))
 
     def flags(self) -> list[str]:
         """The options, for the `omni` command."""

@@ -18,9 +18,9 @@ from bench.report import Json
 from bench.subject import Subject
 from bench.workload import Lengths
 from runtime import AudioChunk, Omni, Reply
+from runtime.engine.device import open_stream
 from runtime.engine.mtp_choice import MTP_SAMPLING
-from runtime.engine.stream import open_stream
-from runtime.engine.talk import Talk
+from runtime.engine.stages.talk import TalkerStage
 from runtime.models.config import Code2WavConfig
 
 STAGES = ("preprocessing", "Thinker first token", "Talker first token", "MTP", "codec", "rest of the reply")
@@ -78,8 +78,8 @@ class Runtime:
     def mtp_seconds(self) -> float:
         """The engine runs Talker and MTP as one graph, so MTP's share is timed by a graph of its own."""
         engine = self.omni._engine
-        talk, stream = engine.stages.talk, open_stream(self.omni.device, fixed_shapes=engine.stream.fixed_shapes)
-        assert isinstance(talk, Talk)
+        talk, stream = engine.runner.talk, open_stream(self.omni.device, fixed_shapes=engine.stream.fixed_shapes)
+        assert isinstance(talk, TalkerStage)
         with stream.current():
             frame = talk.mtp_choice.random_frame([MTP_SAMPLING])
             graph, seconds = stream.capture(partial(talk.mtp_choice, frame)), []

@@ -23,10 +23,10 @@ from bench.report import Json
 from runtime.doctor.catalogue import Case, catalogue
 from runtime.doctor.report import tune_kernels
 from runtime.kernels import tuning
-from runtime.kernels.hardware import Card
+from runtime.kernels.hardware import DeviceInfo
 from runtime.kernels.packed import SCHEMES
-from runtime.kernels.tuning import Tiles
-from runtime.models.presets import preset_config
+from runtime.kernels.tuning import LaunchConfig
+from runtime.loading.presets import preset_config
 
 _ONE_SHORT_REQUEST = r"x(1|96)$|audio"  # decoding one stream, a short prefill, and hearing a question
 _PACKED = "|".join(SCHEMES)
@@ -49,7 +49,7 @@ def tune_shipped(cases: dict[str, Case], device: torch.device) -> bool:
     document: Json = {"about": report.provenance(device), "winners": {}}
     save = tuning.save
 
-    def save_and_copy(card: Card, winners: dict[str, Tiles], path: Path) -> None:
+    def save_and_copy(card: DeviceInfo, winners: dict[str, LaunchConfig], path: Path) -> None:
         save(card, winners, path)
         shutil.copyfile(path, report.results_folder() / "tuned.json")
         document["winners"] |= {key: asdict(tiles) for key, tiles in winners.items()}

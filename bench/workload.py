@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.report import Json
+from bench.support import media
 from runtime.inputs.tokenizer import Tokenizer
-from tests.support import media
 
 SAMPLE_RATE = 16_000
 FRAME_SECONDS = 0.08

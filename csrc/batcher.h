@@ -1,48 +1,51 @@
-// Builds each kind of step from the requests that are ready for it. Building a step commits to launching it.
+// Continuous batching: builds each step afresh from the requests that are ready for it, so that they join and leave
+// the batch between any two steps. Building a step commits to launching it.
 #pragma once
 
 #include <functional>
 
-#include "roster.h"
+#include "request_pool.h"
 
 namespace omni {
 
-// The key of one draw: SplitMix64 of the seed and the draw's number, so that no state outlives a step.
-inline int32_t draw_key(uint64_t seed, bool talker, int number) {
+// The random key of one sample: SplitMix64 of the seed and the sample's number, so that no state outlives a step.
+inline int32_t sampling_key(uint64_t seed, bool talker, int number) {
   auto mix = [](uint64_t bits) {
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
     return bits ^ bits >> 31;
   };
-  return static_cast<int32_t>(mix(mix(seed) + (2ull * number + talker + 1) * 0x9E3779B97F4A7C15) >> 32);
+  return static_cast<int32_t>(mix(mix(seed) + (2ull * number + (talker ? 2 : 1)) * 0x9E3779B97F4A7C15) >> 32);
 }
 
 class Batcher {
  public:
-  Batcher(Roster& roster, const Limits& limits) : roster_(roster), limits_(limits) {}
+  Batcher(RequestPool& request_pool, const EngineLimits& limits) : request_pool_(request_pool), limits_(limits) {}
 
-  // One more token for every request that can take one. `step` may already hold a staged prefill to ride on.
+  // One more token for every request that can take one. `step` may already hold a staged prefill, whose pass they
+  // share.
   std::optional<Step> think(double now, Step step = {}) {
-    step.shape.kind = Kind::Think;
+    step.shape.kind = StepKind::Think;
     for (Request* member : step.members) member->staged = false;
     if (step.shape.thinker_rows > 0 || !step.shape.prefills()) add_decode_rows(step, &Request::thinker, now);
-    for (Run& run : step.thinker_runs) {
-      Request& r = *roster_.find(run.id);
-      advance(r.thinker, r.order.thinker, roster_.thinker_pool, run);
-      const bool draws = !r.thinker.prefilling() && !r.thinker.ended && r.order.thinker.most_draws > 0;
-      step.draws.push_back(draws ? draw(r, &Request::thinker, r.thinker.filled - r.order.thinker.prompt_rows) : Row{});
-      step.scored |= draws && r.order.scored;
+    for (PrefillChunk& chunk : step.thinker_chunks) {
+      Request& r = *request_pool_.find(chunk.id);
+      advance(r.thinker, r.spec.thinker, request_pool_.thinker_pool, chunk);
+      const bool samples = !r.thinker.prefilling() && !r.thinker.ended && r.spec.thinker.max_tokens > 0;
+      step.first_samples.push_back(
+          samples ? sampling_row(r, &Request::thinker, r.thinker.filled - r.spec.thinker.prompt_rows) : Row{});
+      step.scored |= samples && r.spec.scored;
     }
-    for (Run& run : step.talker_runs) {
-      Request& r = *roster_.find(run.id);
-      advance(r.talker, r.order.talker, roster_.talker_pool, run);
+    for (PrefillChunk& chunk : step.talker_chunks) {
+      Request& r = *request_pool_.find(chunk.id);
+      advance(r.talker, r.spec.talker, request_pool_.talker_pool, chunk);
     }
     return commit(std::move(step));
   }
 
   std::optional<Step> talk(double now) {
     Step step;
-    step.shape.kind = Kind::Talk;
+    step.shape.kind = StepKind::Talk;
     add_decode_rows(step, &Request::talker, now);
     return commit(std::move(step));
   }
@@ -50,13 +53,16 @@ class Batcher {
   // A packet for each stream that `frames_due` gives one, those that run dry soonest first.
   std::optional<Step> vocode(const std::function<int(const Request&)>& frames_due) {
     std::vector<Request*> due;
-    for (Request& r : roster_.requests) {
+    for (Request& r : request_pool_.requests) {
       if (frames_due(r) > 0) due.push_back(&r);
     }
-    auto deadline = [](const Request* r) { return !r->order.live ? kNever : r->packets ? r->dry_at : 0; };
+    auto deadline = [](const Request* r) {
+      if (!r->hurried()) return kNever;
+      return r->packets > 0 ? r->playback.dry_at : 0.0;
+    };
     std::stable_sort(due.begin(), due.end(), [&](auto* a, auto* b) { return deadline(a) < deadline(b); });
     Step step;
-    step.shape.kind = Kind::Vocode;
+    step.shape.kind = StepKind::Vocode;
     for (Request* r : due) {
       const int count = frames_due(*r), frames = std::max(step.shape.frames, count);
       if (rounded_up(step.shape.rows + 1) * rounded_up(frames) > limits_.vocode_frames) continue;
@@ -73,36 +79,36 @@ class Batcher {
     return commit(std::move(step));
   }
 
-  // The host's next piece of work on prompts: an encode if one of the next pass's runs needs it, else that pass's
-  // staging. This alone commits to nothing: see `enlist`.
+  // Chunked prefill. The host's next piece of work on prompts: an encode if one of the next pass's chunks needs it,
+  // else that pass's staging. This alone commits to nothing: see `enlist`.
   std::optional<Step> prompt_work(bool quick) const {
     std::vector<Request*> queue;
-    for (Request& r : roster_.requests) {
+    for (Request& r : request_pool_.requests) {
       if (r.prefilling() && r.quick == quick) queue.push_back(&r);
     }
     if (queue.empty()) return std::nullopt;
     std::stable_sort(queue.begin(), queue.end(), [](auto* a, auto* b) { return a->prefill_due < b->prefill_due; });
-    queue.resize(std::min<size_t>(queue.size(), kRuns));
-    const int chunk = roster_.requests.size() == 1 ? limits_.lone_chunk : limits_.shared_chunk;
+    queue.resize(std::min<size_t>(queue.size(), kMaxChunks));
+    const int budget = request_pool_.requests.size() == 1 ? limits_.lone_chunk : limits_.shared_chunk;
     Step step;
-    step.shape.kind = Kind::Stage;
+    step.shape.kind = StepKind::Stage;
     for (Request* r : queue) {
       const int left = r->thinker.unfilled();
-      const int rows = std::min(left, chunk - step.shape.thinker_rows);
+      const int rows = std::min(left, budget - step.shape.thinker_rows);
       // A prompt that has to be cut waits for a pass of its own, and so does not delay those before it.
       if (rows < left && !step.members.empty()) break;
-      if (rows > 0 && r->encoded_end < std::min(r->thinker.filled + rows, r->order.media_end)) {
+      if (rows > 0 && r->encoded_end < std::min(r->thinker.filled + rows, r->spec.media_end)) {
         Step encode;
-        encode.shape = {Kind::Encode, 0, rows, 0, 0};
-        encode.thinker_runs.push_back({r->order.id, r->slot, r->thinker.filled, rows, {}, {}, {}, {}});
+        encode.shape = {StepKind::Encode, 0, rows, 0, 0};
+        encode.thinker_chunks.push_back({r->spec.id, r->slot, r->thinker.filled, rows, {}, {}, {}, {}});
         encode.members.push_back(r);
         return encode;
       }
       const int talker_left = rows == left ? r->talker.unfilled() : 0;
-      const int talker_rows = std::min(talker_left, chunk - step.shape.talker_rows);
-      if (rows > 0) step.thinker_runs.push_back({r->order.id, r->slot, r->thinker.filled, rows, {}, {}, {}, {}});
+      const int talker_rows = std::min(talker_left, budget - step.shape.talker_rows);
+      if (rows > 0) step.thinker_chunks.push_back({r->spec.id, r->slot, r->thinker.filled, rows, {}, {}, {}, {}});
       if (talker_rows > 0)
-        step.talker_runs.push_back({r->order.id, r->slot, r->talker.filled, talker_rows, {}, {}, {}, {}});
+        step.talker_chunks.push_back({r->spec.id, r->slot, r->talker.filled, talker_rows, {}, {}, {}, {}});
       if (rows + talker_rows > 0) step.members.push_back(r);
       step.shape.thinker_rows += rows;
       step.shape.talker_rows += talker_rows;
@@ -113,19 +119,19 @@ class Batcher {
   // Commits to a step from `prompt_work`, and copies in what the worker may not read from the requests.
   Step enlist(Step step) {
     for (Request* member : step.members) ++member->in_flight;
-    if (step.shape.kind == Kind::Encode) return step;
+    if (step.shape.kind == StepKind::Encode) return step;
     for (Request* member : step.members) member->staged = true;
-    for (Run& run : step.thinker_runs) {
-      const Request& r = *roster_.find(run.id);
-      run.pages = r.thinker.pages;
-      run.tokens = r.tokens;
+    for (PrefillChunk& chunk : step.thinker_chunks) {
+      const Request& r = *request_pool_.find(chunk.id);
+      chunk.pages = r.thinker.pages;
+      chunk.tokens = r.tokens;
     }
-    for (Run& run : step.talker_runs) {
-      const Request& r = *roster_.find(run.id);
-      run.pages = r.talker.pages;
-      run.thinker_pages = r.thinker.pages;
-      run.codes = r.codes;
-      for (int frame = 0; frame < r.frames; ++frame) run.tokens.push_back(text_for(r, frame));
+    for (PrefillChunk& chunk : step.talker_chunks) {
+      const Request& r = *request_pool_.find(chunk.id);
+      chunk.pages = r.talker.pages;
+      chunk.thinker_pages = r.thinker.pages;
+      chunk.codes = r.codes;
+      for (int frame = 0; frame < r.frames; ++frame) chunk.tokens.push_back(text_for(r, frame));
     }
     return step;
   }
@@ -145,12 +151,12 @@ class Batcher {
     return step.rows.emplace_back(std::move(row));
   }
 
-  static Row draw(Request& r, Sequence Request::* which, int number) {
+  static Row sampling_row(Request& r, Sequence Request::*which, int number) {
     const bool talker = which == &Request::talker;
     Row row{&r, {}, {}};
     row.fields[kSlot] = r.slot;
-    row.fields[kKey] = draw_key(r.order.seed, talker, number);
-    row.fields[kMayEnd] = number >= (talker ? r.order.talker : r.order.thinker).least_draws;
+    row.fields[kKey] = sampling_key(r.spec.seed, talker, number);
+    row.fields[kMayEnd] = number >= (talker ? r.spec.talker : r.spec.thinker).min_tokens;
     return row;
   }
 
@@ -160,35 +166,36 @@ class Batcher {
     return frame < length ? r.text[frame] : frame == length ? limits_.text_end : limits_.text_pad;
   }
 
-  void add_decode_rows(Step& step, Sequence Request::* which, double now) {
+  void add_decode_rows(Step& step, Sequence Request::*which, double now) {
     const bool talker = which == &Request::talker;
-    for (Request& r : roster_.requests) {
-      if (!(talker ? r.can_talk() : r.can_think()) || !roster_.grow(which, r, now)) continue;
+    for (Request& r : request_pool_.requests) {
+      if (!(talker ? r.can_talk() : r.can_think()) || !request_pool_.grow(which, r, now)) continue;
       Sequence& sequence = r.*which;
-      const Job& job = talker ? r.order.talker : r.order.thinker;
-      const int index = sequence.filled++, generated = index - job.prompt_rows, page = index / limits_.page_size;
-      // The Thinker's first draw came with its prefill.
-      Row& row = add_row(step, r, draw(r, which, generated + !talker));
-      const float position =
-          generated == 0 ? job.first_position : job.second_position + static_cast<float>(generated - 1);
+      const SequenceSpec& sequence_spec = talker ? r.spec.talker : r.spec.thinker;
+      const int index = sequence.filled++, generated = index - sequence_spec.prompt_rows,
+                page = index / limits_.page_size;
+      // The Thinker's first token came with its prefill.
+      Row& row = add_row(step, r, sampling_row(r, which, talker ? generated : generated + 1));
+      const float position = generated == 0 ? sequence_spec.first_position
+                                            : sequence_spec.second_position + static_cast<float>(generated - 1);
       std::memcpy(&row.fields[kPosition], &position, sizeof position);
       row.fields[kIndex] = index;
       row.fields[kTableEntry] = r.slot * limits_.table_width + page;
       row.fields[kPage] = sequence.pages[page];
       if (talker) row.fields[kText] = text_for(r, generated);
-      step.scored |= !talker && r.order.scored;
+      step.scored |= !talker && r.spec.scored;
     }
   }
 
-  void advance(Sequence& sequence, const Job& job, PagePool& pool, const Run& run) const {
-    sequence.filled = run.start + run.rows;
-    const int full = std::min<int>(sequence.filled / limits_.page_size, static_cast<int>(job.keys.size()));
-    for (int page = run.start / limits_.page_size; page < full; ++page)
-      pool.publish(sequence.pages[page], job.keys[page]);
+  void advance(Sequence& sequence, const SequenceSpec& sequence_spec, PagePool& pool, const PrefillChunk& chunk) const {
+    sequence.filled = chunk.start + chunk.rows;
+    const int full = std::min<int>(sequence.filled / limits_.page_size, static_cast<int>(sequence_spec.keys.size()));
+    for (int page = chunk.start / limits_.page_size; page < full; ++page)
+      pool.publish(sequence.pages[page], sequence_spec.keys[page]);
   }
 
-  Roster& roster_;
-  const Limits limits_;
+  RequestPool& request_pool_;
+  const EngineLimits limits_;
 };
 
 }  // namespace omni

@@ -28,7 +28,7 @@ py::list as_arrays(const std::vector<std::vector<T>>& lists) {
   return arrays;
 }
 
-// A struct that Python builds from keyword arguments.
+// A struct that Python builds from keyword arguments. _core.pyi declares it as a dataclass, so mypy checks them.
 template <class T>
 py::class_<T> record(py::module_& module, const char* name) {
   return py::class_<T>(module, name).def(py::init([](const py::kwargs& fields) {
@@ -39,85 +39,93 @@ py::class_<T> record(py::module_& module, const char* name) {
   }));
 }
 
-void set_keys(Job& job, const py::bytes& joined) {
+void set_keys(SequenceSpec& sequence_spec, const py::bytes& joined) {
   const std::string_view bytes = joined;
-  job.keys.resize(bytes.size() / sizeof(PageKey));
-  std::copy_n(bytes.data(), job.keys.size() * sizeof(PageKey), reinterpret_cast<char*>(job.keys.data()));
+  sequence_spec.keys.resize(bytes.size() / sizeof(PageKey));
+  std::copy_n(bytes.data(), sequence_spec.keys.size() * sizeof(PageKey), reinterpret_cast<char*>(sequence_spec.keys.data()));
 }
 
 }  // namespace
 
 // clang-format off
 PYBIND11_MODULE(_core, m) {
-  m.attr("RUNS") = kRuns;
-  m.attr("LANES") = kLanes;
+  m.attr("MAX_CHUNKS") = kMaxChunks;
+  m.attr("HOST_BUFFER_COUNT") = kHostBufferCount;
   m.attr("TOP_SCORES") = kTopScores;
   m.attr("THINK_WORDS") = kThinkWords;
 
-  py::enum_<Field>(m, "Field")
+  py::enum_<PlanField>(m, "PlanField")
       .value("SLOT", kSlot).value("INDEX", kIndex).value("POSITION", kPosition).value("TABLE_ENTRY", kTableEntry)
       .value("PAGE", kPage).value("KEY", kKey).value("MAY_END", kMayEnd).value("TEXT", kText).value("COUNT", kCount)
       .value("PARITY", kParity).value("END", kFields);
-  py::enum_<Kind>(m, "Kind")
-      .value("THINK", Kind::Think).value("TALK", Kind::Talk).value("VOCODE", Kind::Vocode)
-      .value("ENCODE", Kind::Encode).value("STAGE", Kind::Stage).value("SCORE", Kind::Score);
-  py::enum_<Feed>(m, "Feed")
-      .value("THROUGH", Feed::Through).value("THROUGH_SHORT", Feed::ThroughShort).value("HOST", Feed::Host);
+  py::enum_<StepKind>(m, "StepKind")
+      .value("THINK", StepKind::Think).value("TALK", StepKind::Talk).value("VOCODE", StepKind::Vocode)
+      .value("ENCODE", StepKind::Encode).value("STAGE", StepKind::Stage).value("SCORE", StepKind::Score);
+  py::enum_<TextFeed>(m, "TextFeed")
+      .value("THROUGH", TextFeed::Through).value("THROUGH_SHORT", TextFeed::ThroughShort).value("HOST", TextFeed::Host);
+  py::enum_<Priority>(m, "Priority")
+      .value("REALTIME", Priority::Realtime).value("INTERACTIVE", Priority::Interactive)
+      .value("OFFLINE", Priority::Offline).value("BACKGROUND", Priority::Background);
   py::enum_<Ending>(m, "Ending")
       .value("STOP", Ending::Stop).value("LENGTH", Ending::Length).value("AUDIO_LENGTH", Ending::AudioLength)
       .value("SPEECH_CAP", Ending::SpeechCap).value("CANCELLED", Ending::Cancelled)
       .value("TIMED_OUT", Ending::TimedOut).value("FAILED", Ending::Failed);
 
-  record<Limits>(m, "Limits")
-      .WRITE(Limits, slots).WRITE(Limits, waiting).WRITE(Limits, page_size).WRITE(Limits, table_width)
-      .WRITE(Limits, thinker_pages).WRITE(Limits, talker_pages).WRITE(Limits, lone_chunk).WRITE(Limits, shared_chunk)
-      .WRITE(Limits, packet_frames).WRITE(Limits, vocode_frames).WRITE(Limits, codebooks).WRITE(Limits, frame_samples)
-      .WRITE(Limits, trimmed_samples).WRITE(Limits, sample_rate).WRITE(Limits, codec_end).WRITE(Limits, text_end)
-      .WRITE(Limits, text_pad).def_property_readonly("columns", &Limits::columns)
-      .def_property_readonly("plan_words", &Limits::plan_words)
-      .def_property_readonly("result_words", &Limits::result_words);
-  record<Job>(m, "Job")
-      .WRITE(Job, prompt_rows).def_property("keys", nullptr, &set_keys).WRITE(Job, first_position)
-      .WRITE(Job, second_position).WRITE(Job, least_draws).WRITE(Job, most_draws);
-  record<Order>(m, "Order")
-      .WRITE(Order, id).WRITE(Order, seed).WRITE(Order, thinker).WRITE(Order, talker).WRITE(Order, media_begin)
-      .WRITE(Order, media_end).WRITE(Order, end_tokens).WRITE(Order, feed).WRITE(Order, scored).WRITE(Order, live)
-      .WRITE(Order, patient).WRITE(Order, capped).WRITE(Order, played).WRITE(Order, held).WRITE(Order, encode_only)
-      .WRITE(Order, timeout);
-  record<Shape>(m, "Shape")
-      .WRITE(Shape, kind).WRITE(Shape, rows).WRITE(Shape, thinker_rows).WRITE(Shape, talker_rows).WRITE(Shape, frames);
-  record<Program>(m, "Program").WRITE(Program, shape).WRITE(Program, graph);
-  record<Lane>(m, "Lane").WRITE(Lane, plan).WRITE(Lane, results).WRITE(Lane, event);
+  record<EngineLimits>(m, "EngineLimits")
+      .WRITE(EngineLimits, slots).WRITE(EngineLimits, waiting).WRITE(EngineLimits, page_size).WRITE(EngineLimits, table_width)
+      .WRITE(EngineLimits, thinker_pages).WRITE(EngineLimits, talker_pages).WRITE(EngineLimits, lone_chunk).WRITE(EngineLimits, shared_chunk)
+      .WRITE(EngineLimits, packet_frames).WRITE(EngineLimits, vocode_frames).WRITE(EngineLimits, codebooks).WRITE(EngineLimits, frame_samples)
+      .WRITE(EngineLimits, trimmed_samples).WRITE(EngineLimits, sample_rate).WRITE(EngineLimits, codec_end).WRITE(EngineLimits, text_end)
+      .WRITE(EngineLimits, text_pad).def_property_readonly("columns", &EngineLimits::columns)
+      .def_property_readonly("plan_words", &EngineLimits::plan_words)
+      .def_property_readonly("result_words", &EngineLimits::result_words);
+  record<SequenceSpec>(m, "SequenceSpec")
+      .WRITE(SequenceSpec, prompt_rows).def_property("keys", nullptr, &set_keys).WRITE(SequenceSpec, first_position)
+      .WRITE(SequenceSpec, second_position).WRITE(SequenceSpec, min_tokens).WRITE(SequenceSpec, max_tokens);
+  record<RequestSpec>(m, "RequestSpec")
+      .WRITE(RequestSpec, id).WRITE(RequestSpec, seed).WRITE(RequestSpec, thinker).WRITE(RequestSpec, talker).WRITE(RequestSpec, media_begin)
+      .WRITE(RequestSpec, media_end).WRITE(RequestSpec, end_tokens).WRITE(RequestSpec, feed).WRITE(RequestSpec, scored)
+      .WRITE(RequestSpec, priority).WRITE(RequestSpec, capped).WRITE(RequestSpec, held).WRITE(RequestSpec, encode_only)
+      .WRITE(RequestSpec, timeout);
+  record<StepShape>(m, "StepShape")
+      .WRITE(StepShape, kind).WRITE(StepShape, rows).WRITE(StepShape, thinker_rows).WRITE(StepShape, talker_rows).WRITE(StepShape, frames)
+      .def("__eq__", [](const StepShape& self, const StepShape& other) { return self.key() == other.key(); }, py::is_operator())
+      .def("__hash__", [](const StepShape& self) { return py::hash(py::cast(self.key())); });
+  record<CapturedStep>(m, "CapturedStep").WRITE(CapturedStep, shape).WRITE(CapturedStep, graph);
+  record<HostBuffers>(m, "HostBuffers").WRITE(HostBuffers, plan).WRITE(HostBuffers, results).WRITE(HostBuffers, event);
 
-  py::class_<Run>(m, "Run")
-      .READ(Run, id).READ(Run, slot).READ(Run, start).READ(Run, rows)
-      .ARRAY(Run, pages).ARRAY(Run, thinker_pages).ARRAY(Run, tokens).ARRAY(Run, codes);
-  py::class_<Step>(m, "Step").READ(Step, shape).READ(Step, thinker_runs).READ(Step, talker_runs);
+  py::class_<PrefillChunk>(m, "PrefillChunk")
+      .READ(PrefillChunk, id).READ(PrefillChunk, slot).READ(PrefillChunk, start).READ(PrefillChunk, rows)
+      .ARRAY(PrefillChunk, pages).ARRAY(PrefillChunk, thinker_pages).ARRAY(PrefillChunk, tokens).ARRAY(PrefillChunk, codes);
+  py::class_<Step>(m, "Step").READ(Step, shape).READ(Step, thinker_chunks).READ(Step, talker_chunks);
   py::class_<HostWork>(m, "HostWork").READ(HostWork, step).READ(HostWork, departed);
-  py::class_<Moments>(m, "Moments")
-      .READ(Moments, admitted).READ(Moments, encoded).READ(Moments, first_token).READ(Moments, last_token)
-      .READ(Moments, first_frame).READ(Moments, first_audio);
-  py::class_<Summary>(m, "Summary")
-      .READ(Summary, ending).READ(Summary, moments).READ(Summary, cached_tokens).ARRAY(Summary, codes)
-      .READ(Summary, finished).READ(Summary, dry_seconds);
-  py::class_<News>(m, "News")
-      .READ(News, tokens).READ(News, text_ended).READ(News, summary)
-      .def_property_readonly("scores", [](const News& news) { return as_arrays(news.scores); })
-      .def_property_readonly("packets", [](const News& news) { return as_arrays(news.packets); });
-  py::class_<Census>(m, "Census")
-      .READ(Census, running).READ(Census, waiting).READ(Census, paused).READ(Census, free_slots).READ(Census, pauses)
-      .READ(Census, thinker_pages_held).READ(Census, thinker_pages_cached)
-      .READ(Census, talker_pages_held).READ(Census, talker_pages_cached);
+  py::class_<Timestamps>(m, "Timestamps")
+      .READ(Timestamps, admitted).READ(Timestamps, encoded).READ(Timestamps, first_token).READ(Timestamps, last_token)
+      .READ(Timestamps, first_frame).READ(Timestamps, first_audio);
+  py::class_<RequestSummary>(m, "RequestSummary")
+      .READ(RequestSummary, ending).READ(RequestSummary, timestamps).READ(RequestSummary, cached_tokens).ARRAY(RequestSummary, codes)
+      .READ(RequestSummary, finished).READ(RequestSummary, dry_seconds);
+  py::class_<OutputBatch>(m, "OutputBatch")
+      .READ(OutputBatch, tokens).READ(OutputBatch, text_ended).READ(OutputBatch, summary)
+      .def_property_readonly("scores", [](const OutputBatch& outputs) { return as_arrays(outputs.scores); })
+      .def_property_readonly("packets", [](const OutputBatch& outputs) { return as_arrays(outputs.packets); });
+  py::class_<EngineStats>(m, "EngineStats")
+      .READ(EngineStats, running).READ(EngineStats, waiting).READ(EngineStats, preempted).READ(EngineStats, free_slots).READ(EngineStats, preemptions)
+      .READ(EngineStats, thinker_pages_held).READ(EngineStats, thinker_pages_cached)
+      .READ(EngineStats, talker_pages_held).READ(EngineStats, talker_pages_cached);
+  py::class_<PlaybackClock>(m, "PlaybackClock")
+      .def(py::init<>()).def("add", &PlaybackClock::add).def("in_hand", &PlaybackClock::in_hand)
+      .def("played", &PlaybackClock::played).READ(PlaybackClock, received).READ(PlaybackClock, gaps);
 
-  py::class_<Output, std::shared_ptr<Output>>(m, "Output").def("fileno", &Output::descriptor).def("take", &Output::take);
+  py::class_<OutputQueue, std::shared_ptr<OutputQueue>>(m, "OutputQueue").def("fileno", &OutputQueue::descriptor).def("take", &OutputQueue::take);
   py::class_<Driver>(m, "Driver").def(py::init<std::string, Driver::Handle>())
       .def("ignore_other_threads_captures", &Driver::ignore_other_threads_captures);
-  py::class_<Device>(m, "Device")
-      .def(py::init<Limits, std::vector<Program>, std::function<void(Shape)>, uintptr_t, uintptr_t, std::vector<Lane>,
+  py::class_<Executor>(m, "Executor")
+      .def(py::init<EngineLimits, std::vector<CapturedStep>, std::function<void(StepShape)>, uintptr_t, uintptr_t, std::vector<HostBuffers>,
                     std::optional<Driver>>());
-  py::class_<Loop>(m, "Loop")
-      .def(py::init<Limits>()).def("submit", &Loop::submit).def("cancel", &Loop::cancel)
-      .def("release", &Loop::release).def("stop_text", &Loop::stop_text).def("say", &Loop::say).def("census", &Loop::census)
-      .def("await_host_work", &Loop::await_host_work, WithoutGil()).def("host_done", &Loop::host_done)
-      .def("run", &Loop::run, WithoutGil()).def("stop", &Loop::stop).def("abandon", &Loop::abandon);
+  py::class_<StepLoop>(m, "StepLoop")
+      .def(py::init<EngineLimits>()).def("submit", &StepLoop::submit).def("cancel", &StepLoop::cancel)
+      .def("release", &StepLoop::release).def("stop_text", &StepLoop::stop_text).def("say", &StepLoop::say).def("stats", &StepLoop::stats)
+      .def("await_host_work", &StepLoop::await_host_work, WithoutGil()).def("host_done", &StepLoop::host_done)
+      .def("run", &StepLoop::run, WithoutGil()).def("stop", &StepLoop::stop).def("abandon", &StepLoop::abandon);
 }

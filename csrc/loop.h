@@ -11,33 +11,34 @@
 #include <deque>
 #include <thread>
 
-#include "device.h"
+#include "executor.h"
 #include "scheduler.h"
 
 namespace omni {
 
 // One more than kDepth: the worker may finish an encode while the device is full.
-constexpr int kLanes = kDepth + 1;
+constexpr int kHostBufferCount = kDepth + 1;
 
 inline double clock_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+// What the host worker is woken for: a step to encode or stage, and the requests that it may forget.
 struct HostWork {
   std::optional<Step> step;
   std::vector<uint64_t> departed;
 };
 
-class Loop {
+class StepLoop {
  public:
-  explicit Loop(const Limits& limits) : scheduler_(limits) {}
+  explicit StepLoop(const EngineLimits& limits) : scheduler_(limits) {}
 
   // Null if the queue is full. After `stop`, the request ends at once.
-  std::shared_ptr<Output> submit(Order order) {
-    auto output = std::make_shared<Output>();
+  std::shared_ptr<OutputQueue> submit(RequestSpec spec) {
+    auto output = std::make_shared<OutputQueue>();
     bool accepted = false;
     change([&] {
-      accepted = scheduler_.roster.add(std::move(order), output, clock_seconds());
+      accepted = scheduler_.request_pool.add(std::move(spec), output, clock_seconds());
       if (left_) scheduler_.abandon(clock_seconds());
     });
     return accepted ? output : nullptr;
@@ -56,17 +57,18 @@ class Loop {
     with(id, [&](Request& r) { scheduler_.say(r, tokens, close); });
   }
 
-  Census census() {
+  EngineStats stats() {
     std::lock_guard lock(mutex_);
-    return scheduler_.roster.census();
+    return scheduler_.request_pool.stats();
   }
 
   // Blocks the worker until there is something for it; nothing at all means that the loop has stopped.
   std::optional<HostWork> await_host_work() {
     std::unique_lock lock(mutex_);
-    worker_wake_.wait(lock, [&] { return stopped_ || host_step_offered_ || !scheduler_.roster.departed.empty(); });
+    worker_wake_.wait(lock,
+                      [&] { return stopped_ || host_step_offered_ || !scheduler_.request_pool.departed.empty(); });
     if (stopped_) return std::nullopt;
-    HostWork work{std::nullopt, std::exchange(scheduler_.roster.departed, {})};
+    HostWork work{std::nullopt, std::exchange(scheduler_.request_pool.departed, {})};
     if (std::exchange(host_step_offered_, false)) work.step = host_step_;
     return work;
   }
@@ -87,56 +89,68 @@ class Loop {
     scheduler_.abandon(clock_seconds());
   }
 
-  void run(const Device& device) {
-    struct Flight {
-      Step step;
-      Shape program;
-      size_t lane;
-    };
-    std::deque<Flight> flights;
+  // Until `stop`: schedule a step, run it, and collect the oldest step's results once they are on the host.
+  void run(const Executor& executor) {
+    std::deque<InFlight> in_flight;
     size_t launched = 0;
-    bool landed = false;  // the oldest flight has finished
     std::unique_lock lock(mutex_);
     while (!stopped_) {
       changed_ = false;
-      std::optional<Step> step;
-      if (std::exchange(landed, false)) {
-        const Flight& flight = flights.front();
-        scheduler_.retire(flight.step, flight.program, device.results(flight.lane), clock_seconds());
-        flights.pop_front();
-      }
-      if (host_result_) {
-        step = scheduler_.host_done(std::move(*host_step_), *std::exchange(host_result_, std::nullopt));
-        if (!step) continue;
-      } else if (flights.size() < kDepth) {
-        step = scheduler_.next(clock_seconds());
-        const bool for_host = step && step->on_host();
-        if (for_host) host_step_ = std::exchange(step, std::nullopt);
-        host_step_offered_ |= for_host;
-        if (for_host || !scheduler_.roster.departed.empty()) worker_wake_.notify_one();
-        if (for_host) continue;
-      }
-
-      if (!step && flights.empty()) {
-        // Deadlines and timeouts come due with no other sign.
-        auto pause =
-            scheduler_.roster.requests.empty() ? std::chrono::milliseconds(3'600'000) : std::chrono::milliseconds(1);
-        loop_wake_.wait_for(lock, pause, [&] { return changed_.load(); });
+      std::optional<Step> step = schedule(in_flight.size() < kDepth);
+      if (!step && in_flight.empty()) {
+        sleep_until_changed(lock);
         continue;
       }
+
       lock.unlock();
       if (step) {
-        const size_t lane = launched++ % device.lanes();
-        const Shape program = device.launch(*step, lane);
-        flights.push_back({std::move(*step), program, lane});
+        const size_t buffers = launched++ % executor.host_buffer_count();
+        const StepShape shape = executor.launch(*step, buffers);
+        in_flight.push_back({std::move(*step), shape, buffers});
       }
       // With nothing to launch it spins: a sleeping thread wakes too late for a step of a millisecond or two.
-      while (!(landed = device.finished(flights.front().lane)) && !step && !changed_) std::this_thread::yield();
+      const InFlight& oldest = in_flight.front();
+      bool finished = false;
+      while (!(finished = executor.finished(oldest.buffers)) && !step && !changed_) std::this_thread::yield();
       lock.lock();
+
+      if (finished) {
+        scheduler_.collect(oldest.step, oldest.shape, executor.results(oldest.buffers), clock_seconds());
+        in_flight.pop_front();
+      }
     }
   }
 
  private:
+  struct InFlight {
+    Step step;
+    StepShape shape;  // as launched, with its padding
+    size_t buffers;
+  };
+
+  // The next step for the device, if there is one. Steps for the host worker are handed to it on the way.
+  std::optional<Step> schedule(bool device_has_room) {
+    if (host_result_) {
+      auto encode = scheduler_.host_done(std::move(*host_step_), *std::exchange(host_result_, std::nullopt));
+      if (encode) return encode;
+    }
+    while (device_has_room) {
+      std::optional<Step> step = scheduler_.schedule(clock_seconds());
+      if (!scheduler_.request_pool.departed.empty()) worker_wake_.notify_one();
+      if (!step || !step->on_host()) return step;
+      host_step_ = std::move(step);
+      host_step_offered_ = true;
+      worker_wake_.notify_one();
+    }
+    return std::nullopt;
+  }
+
+  // While there are requests it wakes every millisecond, as deadlines and timeouts come due with no other sign.
+  void sleep_until_changed(std::unique_lock<std::mutex>& lock) {
+    const std::chrono::milliseconds longest(scheduler_.request_pool.requests.empty() ? 3'600'000 : 1);
+    loop_wake_.wait_for(lock, longest, [&] { return changed_.load(); });
+  }
+
   template <class Change>
   void change(Change apply) {
     {
@@ -150,7 +164,7 @@ class Loop {
   template <class Change>
   void with(uint64_t id, Change apply) {
     change([&] {
-      if (Request* request = scheduler_.roster.find(id)) apply(*request);
+      if (Request* request = scheduler_.request_pool.find(id)) apply(*request);
     });
   }
 

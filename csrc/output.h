@@ -17,57 +17,59 @@ namespace omni {
 enum class Ending { Stop, Length, AudioLength, SpeechCap, Cancelled, TimedOut, Failed };
 
 // Seconds on the steady clock.
-struct Moments {
+struct Timestamps {
   std::optional<double> admitted, encoded, first_token, last_token, first_frame, first_audio;
 };
 
-struct Summary {
+// How a request ended.
+struct RequestSummary {
   Ending ending;
-  Moments moments;
+  Timestamps timestamps;
   int cached_tokens;
   std::vector<int32_t> codes;
   double finished;
   double dry_seconds;  // for which a player that started on the first packet had nothing to play
 };
 
-struct News {
+// All that a request has produced since its reader last asked.
+struct OutputBatch {
   std::vector<int32_t> tokens;
   std::vector<std::vector<int32_t>> scores;  // a Think result row for each token, if asked for
   bool text_ended = false;
   std::vector<std::vector<float>> packets;
-  std::optional<Summary> summary;  // the last news
+  std::optional<RequestSummary> summary;  // in the last batch only
 };
 
-// The descriptor is readable while there is news, so a thread and an event loop can wait on it alike, and the
+// The descriptor is readable while there are outputs, so a thread and an event loop can wait on it alike, and the
 // step loop wakes them without the GIL.
-class Output {
+class OutputQueue {
  public:
-  Output() : descriptor_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  OutputQueue() : descriptor_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
     if (descriptor_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   }
-  Output(const Output&) = delete;
-  ~Output() { close(descriptor_); }
+  OutputQueue(const OutputQueue&) = delete;
+  ~OutputQueue() { close(descriptor_); }
 
   int descriptor() const { return descriptor_; }
 
   template <class Change>
   void post(Change change) {
     std::lock_guard lock(mutex_);
-    change(news_);
+    change(outputs_);
     if (!std::exchange(signalled_, true)) eventfd_write(descriptor_, 1);
   }
 
-  News take() {
+  OutputBatch take() {
     std::lock_guard lock(mutex_);
     eventfd_t ignored;
     if (std::exchange(signalled_, false)) eventfd_read(descriptor_, &ignored);
-    return std::exchange(news_, {});
+    return std::exchange(outputs_, {});
   }
 
  private:
   const int descriptor_;
   std::mutex mutex_;
-  News news_;
+  OutputBatch outputs_;
   bool signalled_ = false;
 };
 

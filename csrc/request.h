@@ -2,112 +2,129 @@
 #pragma once
 
 #include <algorithm>
-#include <limits>
 #include <memory>
 
 #include "output.h"
-#include "pages.h"
+#include "page_pool.h"
+#include "playback.h"
 
 namespace omni {
-
-constexpr double kNever = std::numeric_limits<double>::infinity();
 
 // How far a held request runs: enough to play from while the rest catches up.
 constexpr int kHeldTokens = 32, kHeldFrames = 4;
 
-// What Thinker or Talker is asked for.
-struct Job {
+// Who is waiting for a request, which decides how it is scheduled.
+enum class Priority {
+  Realtime,     // a listener plays it as it comes: its first packet is hurried, and the later ones have deadlines
+  Interactive,  // a caller waits for the whole of it: its first packet is hurried, and the later ones are full
+  Offline,      // nobody listens: all its packets are full
+  Background,   // likewise, and its prompt waits like a long one
+};
+
+// What the Thinker or the Talker is asked for. The Talker's tokens are frames.
+struct SequenceSpec {
   int prompt_rows = 0;  // 0 if the request does not use this model
   std::vector<PageKey> keys;
   float first_position = 0;   // of the first row after the prompt
   float second_position = 0;  // each later row adds one
-  int least_draws = 0;        // before an end id is allowed
-  int most_draws = 0;         // 0 only fills the cache
+  int min_tokens = 0;         // before an end id is allowed
+  int max_tokens = 0;         // 0 only fills the cache
 };
 
-enum class Feed {
+enum class TextFeed {
   Through,       // the Talker speaks the Thinker's tokens as they come
   ThroughShort,  // likewise, but not the token that reaches the limit, as in transformers
   Host,          // it speaks what `say` brings
 };
 
-struct Order {
+// What `submit` is asked for. Python builds it, and it names no tensor: the core sees only counts, ids and keys.
+struct RequestSpec {
   uint64_t id = 0;
   uint64_t seed = 0;
-  Job thinker, talker;
+  SequenceSpec thinker, talker;
   int media_begin = 0, media_end = 0;  // the prompt rows between which encoders are needed
   std::vector<int32_t> end_tokens;
-  Feed feed = Feed::Through;
+  TextFeed feed = TextFeed::Through;
+  Priority priority = Priority::Realtime;
   bool scored = false;       // report log-probabilities
-  bool live = true;          // someone is listening, so its first packet is hurried
-  bool played = true;        // and the later ones are played as they come, so they have deadlines
-  bool patient = false;      // its prompt waits like a long one
   bool capped = true;        // speech is cut off at a length tied to the text's
   bool held = false;         // it runs only a little ahead, and its player starts at `release`
   bool encode_only = false;  // it is over once its media are encoded
   double timeout = kNever;
 };
 
-// A job's progress. Rows count as filled once their step is launched: later steps run after it.
+// One model's progress through a request. Rows count as filled once their step is launched: later steps run after it.
 struct Sequence {
   std::vector<int> pages;
   int filled = 0;
-  int prefill_end = 0;  // after a pause, the generated rows are prefilled too
+  int prefill_end = 0;  // after a preemption, the generated rows are prefilled too
   std::optional<Ending> ended;
 
   int unfilled() const { return std::max(0, prefill_end - filled); }
   bool prefilling() const { return unfilled() > 0; }
 };
 
+// A request inside the core, from `submit` until its summary is posted.
 struct Request {
-  enum class State { Waiting, Running, Pausing };
+  enum class State { Waiting, Running, Preempting };
 
-  Order order;
-  std::shared_ptr<Output> output;
+  RequestSpec spec;
+  std::shared_ptr<OutputQueue> output;
   double arrival = 0;
   State state = State::Waiting;
-  int slot = -1;        // kept through a pause, and with it the vocoder's state and the penalties
-  int in_flight = 0;    // steps planned and not yet retired
+  int slot = -1;        // kept through a preemption, and with it the vocoder's state and the penalties
+  int in_flight = 0;    // steps planned and not yet collected
   bool staged = false;  // its pages are named in a prefill that is not launched yet
   std::optional<Ending> aborted;
-  Moments moments;
+  Timestamps timestamps;
 
   Sequence thinker, talker;
   int cached_tokens = 0;
-  int encoded_end = 0;  // prompt rows before this need no more encoding
-  bool quick = false;   // its prefill counts as work toward a first packet
-  double prefill_due = 0;
+  int encoded_end = 0;     // prompt rows before this need no more encoding
+  bool quick = false;      // its prefill counts as work toward a first packet
+  double prefill_due = 0;  // prompts are served in order of this
 
   std::vector<int32_t> tokens;
   std::vector<int32_t> text;  // for the Talker
   bool text_closed = false;
   std::vector<int32_t> codes;
   int frames = 0, vocoded = 0, packets = 0;
-  double dry_at = kNever;  // when a player that started on the first packet runs out
-  double dry_seconds = 0, held_seconds = 0;
+  PlaybackClock playback;
+  double held_seconds = 0;  // of the packets made while it was held
 
+  bool hurried() const { return spec.priority <= Priority::Interactive; }
   bool running() const { return state == State::Running && !aborted; }
   bool prefilling() const { return running() && (thinker.prefilling() || talker.prefilling()); }
   bool speaking() const { return !aborted && (!talker.ended || vocoded < frames); }
-  int next_frame() const { return talker.filled - order.talker.prompt_rows; }
+  int next_frame() const { return talker.filled - spec.talker.prompt_rows; }
 
   bool can_think() const {
-    int drawn = thinker.filled - order.thinker.prompt_rows + 1;
-    return running() && !thinker.ended && !thinker.prefilling() && drawn < order.thinker.most_draws &&
-           !(order.held && drawn >= kHeldTokens);
+    int drawn = thinker.filled - spec.thinker.prompt_rows + 1;
+    return running() && !thinker.ended && !thinker.prefilling() && drawn < spec.thinker.max_tokens &&
+           !(spec.held && drawn >= kHeldTokens);
   }
 
   bool has_text() const { return next_frame() < static_cast<int>(text.size()) || text_closed; }
 
   bool can_talk() const {
-    return running() && !talker.ended && !talker.prefilling() && has_text() && next_frame() < order.talker.most_draws &&
-           !(order.held && next_frame() >= kHeldFrames);
+    return running() && !talker.ended && !talker.prefilling() && has_text() && next_frame() < spec.talker.max_tokens &&
+           !(spec.held && next_frame() >= kHeldFrames);
+  }
+
+  // Of a request that is over.
+  Ending ending() const {
+    if (aborted) return *aborted;
+    return *talker.ended != Ending::Stop ? *talker.ended : *thinker.ended;
   }
 
   // Its prompt is in, and its listener has heard nothing yet.
-  bool opening() const { return order.live && running() && speaking() && !prefilling() && !moments.first_audio; }
+  bool opening() const { return hurried() && running() && speaking() && !prefilling() && !timestamps.first_audio; }
 
-  double audio_in_hand(double now) const { return moments.first_audio ? std::max(0.0, dry_at - now) : 0.0; }
+  // Packets that nobody plays yet have no deadline, so their request is never short of audio.
+  double audio_in_hand(double now) const {
+    if (!timestamps.first_audio) return 0;
+    return playback.started() ? playback.in_hand(now) : kNever;
+  }
 };
 
 }  // namespace omni

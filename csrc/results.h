@@ -1,4 +1,4 @@
-// Takes a finished step's results into its requests, and posts them to their readers.
+// Collects a finished step's results into its requests, and posts them to their readers.
 #pragma once
 
 #include "step.h"
@@ -9,13 +9,13 @@ namespace omni {
 constexpr int kCapBaseFrames = 40, kCapFramesPerToken = 15;
 
 inline void apply_speech_limits(Request& r) {
-  if (r.talker.ended || r.order.talker.most_draws == 0) return;
+  if (r.talker.ended || r.spec.talker.max_tokens == 0) return;
   const long cap = kCapBaseFrames + kCapFramesPerToken * static_cast<long>(r.text.size());
   if (r.text_closed && r.text.empty()) {
     r.talker.ended = Ending::Stop;
-  } else if (r.frames >= r.order.talker.most_draws) {
+  } else if (r.frames >= r.spec.talker.max_tokens) {
     r.talker.ended = Ending::AudioLength;
-  } else if (r.order.capped && r.text_closed && r.frames >= std::max<long>(cap, r.order.talker.least_draws)) {
+  } else if (r.spec.capped && r.text_closed && r.frames >= std::max<long>(cap, r.spec.talker.min_tokens)) {
     r.talker.ended = Ending::SpeechCap;
   }
 }
@@ -23,30 +23,30 @@ inline void apply_speech_limits(Request& r) {
 inline void end_text(Request& r, Ending ending) {
   if (r.thinker.ended) return;
   r.thinker.ended = ending;
-  r.text_closed |= r.order.feed != Feed::Host;
+  r.text_closed |= r.spec.feed != TextFeed::Host;
   apply_speech_limits(r);
-  r.output->post([](News& news) { news.text_ended = true; });
+  r.output->post([](OutputBatch& outputs) { outputs.text_ended = true; });
 }
 
 inline void take_token(Request& r, const int32_t* result, double now) {
   if (r.thinker.ended) return;  // a step that was launched ahead
   const int32_t token = result[0];
   r.tokens.push_back(token);
-  r.moments.last_token = now;
-  if (!r.moments.first_token) r.moments.first_token = now;
-  const auto& ends = r.order.end_tokens;
+  r.timestamps.last_token = now;
+  if (!r.timestamps.first_token) r.timestamps.first_token = now;
+  const auto& ends = r.spec.end_tokens;
   const bool stops = std::find(ends.begin(), ends.end(), token) != ends.end();
-  const bool last = static_cast<int>(r.tokens.size()) == r.order.thinker.most_draws;
-  const bool withheld = r.order.feed == Feed::ThroughShort && last && !r.text.empty();
-  if (r.order.feed != Feed::Host && !stops && !withheld) r.text.push_back(token);
-  r.output->post([&](News& news) {
-    news.tokens.push_back(token);
-    if (r.order.scored) news.scores.emplace_back(result, result + kThinkWords);
+  const bool last = static_cast<int>(r.tokens.size()) == r.spec.thinker.max_tokens;
+  const bool withheld = r.spec.feed == TextFeed::ThroughShort && last && !r.text.empty();
+  if (r.spec.feed != TextFeed::Host && !stops && !withheld) r.text.push_back(token);
+  r.output->post([&](OutputBatch& outputs) {
+    outputs.tokens.push_back(token);
+    if (r.spec.scored) outputs.scores.emplace_back(result, result + kThinkWords);
   });
   if (stops || last) end_text(r, stops ? Ending::Stop : Ending::Length);
 }
 
-inline void take_frame(Request& r, const int32_t* codes, const Limits& limits, double now) {
+inline void take_frame(Request& r, const int32_t* codes, const EngineLimits& limits, double now) {
   if (r.talker.ended) return;
   if (codes[0] == limits.codec_end) {
     r.talker.ended = Ending::Stop;
@@ -54,11 +54,11 @@ inline void take_frame(Request& r, const int32_t* codes, const Limits& limits, d
   }
   r.codes.insert(r.codes.end(), codes, codes + limits.codebooks);
   ++r.frames;
-  if (!r.moments.first_frame) r.moments.first_frame = now;
+  if (!r.timestamps.first_frame) r.timestamps.first_frame = now;
   apply_speech_limits(r);
 }
 
-inline void take_packet(Request& r, const Row& row, const int32_t* result, const Limits& limits, double now) {
+inline void take_packet(Request& r, const Row& row, const int32_t* result, const EngineLimits& limits, double now) {
   const int length = row.fields[kCount] * limits.frame_samples;
   const long before = static_cast<long>(row.fields[kIndex]) * limits.frame_samples;
   const int skipped = static_cast<int>(std::clamp<long>(limits.trimmed_samples - before, 0, length));
@@ -66,35 +66,33 @@ inline void take_packet(Request& r, const Row& row, const int32_t* result, const
   std::vector<float> samples(length - skipped);
   std::memcpy(samples.data(), result + skipped, samples.size() * sizeof(float));
   const double seconds = static_cast<double>(samples.size()) / limits.sample_rate;
-  if (r.order.held) {
+  if (r.spec.held) {
     r.held_seconds += seconds;
-  } else if (r.order.played) {
-    if (!r.moments.first_audio) r.dry_at = now;
-    r.dry_seconds += std::max(0.0, now - r.dry_at);
-    r.dry_at = std::max(r.dry_at, now) + seconds;
+  } else if (r.spec.priority != Priority::Interactive) {
+    r.playback.add(seconds, now);
   }
-  if (!r.moments.first_audio) r.moments.first_audio = now;
-  r.output->post([&](News& news) { news.packets.push_back(std::move(samples)); });
+  if (!r.timestamps.first_audio) r.timestamps.first_audio = now;
+  r.output->post([&](OutputBatch& outputs) { outputs.packets.push_back(std::move(samples)); });
 }
 
-// `shape` is that of the program that ran.
-inline void take_results(const Step& step, const Shape& shape, const int32_t* results, const Limits& limits,
+// `shape` is that of the captured step that ran.
+inline void take_results(const Step& step, const StepShape& shape, const int32_t* results, const EngineLimits& limits,
                          double now) {
   const int stride = result_stride(shape, limits);
-  for (size_t i = 0; i < step.draws.size(); ++i) {
-    if (step.draws[i].request) take_token(*step.draws[i].request, results + i * stride, now);
+  for (size_t i = 0; i < step.first_samples.size(); ++i) {
+    if (step.first_samples[i].request) take_token(*step.first_samples[i].request, results + i * stride, now);
   }
   for (size_t i = 0; i < step.rows.size(); ++i) {
     Request& r = *step.rows[i].request;
     const int32_t* result = results + (first_result(shape) + i) * stride;
-    if (shape.kind == Kind::Think) take_token(r, result, now);
-    if (shape.kind == Kind::Talk) take_frame(r, result, limits, now);
-    if (shape.kind == Kind::Vocode) take_packet(r, step.rows[i], result, limits, now);
+    if (shape.kind == StepKind::Think) take_token(r, result, now);
+    if (shape.kind == StepKind::Talk) take_frame(r, result, limits, now);
+    if (shape.kind == StepKind::Vocode) take_packet(r, step.rows[i], result, limits, now);
   }
   for (Request* r : step.members) {
-    if (shape.kind == Kind::Encode && !r->moments.first_token) r->moments.encoded = now;
+    if (shape.kind == StepKind::Encode && !r->timestamps.first_token) r->timestamps.encoded = now;
     // A request that only fills the cache is over when its prompt is in.
-    if (r->order.thinker.prompt_rows > 0 && r->order.thinker.most_draws == 0 && r->running() && !r->prefilling()) {
+    if (r->spec.thinker.prompt_rows > 0 && r->spec.thinker.max_tokens == 0 && r->running() && !r->prefilling()) {
       r->talker.ended = Ending::Stop;
       end_text(*r, Ending::Length);
     }

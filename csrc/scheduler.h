@@ -1,10 +1,10 @@
 // Decides what runs next. It has no thread and reads no clock, so tests can drive it through simulated time.
 //
-// In order:
-//   1. streams that would run dry if anything else went first
-//   2. work toward a first packet
-//   3. streams with little audio in hand
-//   4. text, long prompts and speech further ahead, in fixed shares of the time that is left
+// `choose` goes down four tiers, and takes the first that has work:
+//   1. urgent: streams that would run dry if anything else went first
+//   2. first packet: encoding, prefill, the first frame and its samples, for a request that is not yet heard
+//   3. low buffer: streams with little audio in hand
+//   4. spare time: text, long prompts and speech further ahead, in fixed shares
 #pragma once
 
 #include <map>
@@ -17,16 +17,17 @@ namespace omni {
 
 class Scheduler {
  public:
-  explicit Scheduler(const Limits& limits) : roster(limits), limits_(limits), batcher_(roster, limits) {}
+  explicit Scheduler(const EngineLimits& limits)
+      : request_pool(limits), limits_(limits), batcher_(request_pool, limits) {}
 
-  Roster roster;
+  RequestPool request_pool;
 
-  // The caller launches the step at once, or hands it to the host worker, and later retires it.
-  std::optional<Step> next(double now) {
-    roster.settle(now);
-    const long pauses = roster.census().pauses;
+  // The caller launches the step at once, or hands it to the host worker, and later collects it.
+  std::optional<Step> schedule(double now) {
+    request_pool.settle(now);
+    const long preemptions = request_pool.stats().preemptions;
     std::optional<Step> step = choose(now);
-    if (!step) return roster.census().pauses > pauses ? next(now) : std::nullopt;
+    if (!step) return request_pool.stats().preemptions > preemptions ? schedule(now) : std::nullopt;
     step->began = now;
     if (step->on_host()) host_busy_since_ = now;
     backlog_until_ = std::max(backlog_until_, now) + cost(step->shape);
@@ -34,28 +35,28 @@ class Scheduler {
   }
 
   // The worker has queued its work on the device. For an Encode step, the rows before `encoded_end` will be ready;
-  // without a value, its request failed. Returns the step if it is still to be retired.
+  // without a value, its request failed. Returns the step if it is still to be collected.
   std::optional<Step> host_done(Step step, std::optional<int> encoded_end) {
     host_busy_since_.reset();
-    if (step.shape.kind == Kind::Stage) {
+    if (step.shape.kind == StepKind::Stage) {
       staged_ = std::move(step);
       return std::nullopt;
     }
     Request& r = *step.members.front();
     if (!encoded_end) abort(r, Ending::Failed);
     r.encoded_end = std::max(r.encoded_end, encoded_end.value_or(0));
-    if (r.order.encode_only && r.encoded_end >= r.order.media_end) abort(r, Ending::Stop);
+    if (r.spec.encode_only && r.encoded_end >= r.spec.media_end) abort(r, Ending::Stop);
     return step;
   }
 
-  // Steps retire in the order that they reached the device.
-  void retire(const Step& step, const Shape& program, const int32_t* results, double now) {
-    const double took = now - std::max(step.began, last_retired_);
+  // Steps are collected in the order that they reached the device.
+  void collect(const Step& step, const StepShape& launched, const int32_t* results, double now) {
+    const double took = now - std::max(step.began, last_collected_);
     Cost& known = costs_.try_emplace(cost_class(step.shape), Cost{took, took}).first->second;
     known = {std::min(took, 0.75 * known.low + 0.25 * took), std::max(took, 0.75 * known.high + 0.25 * took)};
-    last_retired_ = now;
+    last_collected_ = now;
     backlog_until_ = std::min(backlog_until_, now + known.high);
-    take_results(step, program, results, limits_, now);
+    take_results(step, launched, results, limits_, now);
   }
 
   void say(Request& r, const std::vector<int32_t>& tokens, bool close) {
@@ -66,28 +67,28 @@ class Scheduler {
   }
 
   void release(Request& r, double now) {
-    if (std::exchange(r.order.held, false) && r.moments.first_audio) r.dry_at = now + r.held_seconds;
+    if (std::exchange(r.spec.held, false) && r.timestamps.first_audio) r.playback.add(r.held_seconds, now);
   }
 
   void abort(Request& r, Ending ending) {
     if (!r.aborted) r.aborted = ending;
   }
 
-  // Ends every request now, when no step will ever retire.
+  // Ends every request now, when no step will ever be collected.
   void abandon(double now) {
     staged_.reset();
-    for (Request& r : roster.requests) {
+    for (Request& r : request_pool.requests) {
       abort(r, Ending::Failed);
       r.in_flight = 0;
       r.staged = false;
     }
-    roster.settle(now);
+    request_pool.settle(now);
   }
 
  private:
   static constexpr double kSafety = 0.005;     // beyond the steps that a stream needs for its next packet
   static constexpr double kComfort = 0.4;      // audio in hand that counts as little
-  static constexpr double kPatience = 0.5;     // the longest that 2 and 3 may keep 4 out
+  static constexpr double kPatience = 0.5;     // the longest that tiers 2 and 3 may keep tier 4 out
   static constexpr double kHostGrace = 0.002;  // for which the device is kept clear for the worker's quick work
   static constexpr double kUnknownPrompt = 0.03, kUnknownStep = 0.003;
 
@@ -99,30 +100,31 @@ class Scheduler {
   enum Share { kTextShare, kLongShare, kAheadShare, kShares };
   static constexpr double kWeights[kShares] = {8, 6, 2};
 
-  static std::tuple<Kind, int> cost_class(const Shape& shape) {
+  static std::tuple<StepKind, int> cost_class(const StepShape& shape) {
     int size = 0;
     for (int rows = std::max(shape.thinker_rows, shape.talker_rows); rows > 0; rows /= 2) ++size;
-    return {shape.kind == Kind::Stage ? Kind::Think : shape.kind, size};
+    return {shape.kind == StepKind::Stage ? StepKind::Think : shape.kind, size};
   }
 
-  double cost(const Shape& shape, double Cost::* guess = &Cost::high) const {
-    if (shape.kind == Kind::Stage) return 0;
+  double cost(const StepShape& shape, double Cost::*guess = &Cost::high) const {
+    if (shape.kind == StepKind::Stage) return 0;
     auto known = costs_.find(cost_class(shape));
-    return known != costs_.end() ? known->second.*guess : shape.prefills() ? kUnknownPrompt : kUnknownStep;
+    if (known != costs_.end()) return known->second.*guess;
+    return shape.prefills() ? kUnknownPrompt : kUnknownStep;
   }
 
   template <class Test>
   bool any(Test test) const {
-    return std::any_of(roster.requests.begin(), roster.requests.end(), test);
+    return std::any_of(request_pool.requests.begin(), request_pool.requests.end(), test);
   }
 
   // Packets start at one frame and double while they are no longer than the audio in hand.
   int frames_due(const Request& r, bool at_once, double now) const {
-    int size = r.order.live ? 1 : limits_.packet_frames;
+    int size = r.hurried() ? 1 : limits_.packet_frames;
     while (2 * size <= limits_.packet_frames && 2 * size * limits_.frame_seconds() <= r.audio_in_hand(now)) size *= 2;
     const int waiting = r.aborted ? 0 : r.frames - r.vocoded;
     const bool no_more_soon =
-        r.talker.ended || !r.running() || r.order.held || (r.order.live && r.thinker.ended && !r.has_text());
+        r.talker.ended || !r.running() || r.spec.held || (r.hurried() && r.thinker.ended && !r.has_text());
     if (at_once || no_more_soon) return std::min(waiting, limits_.packet_frames);
     return waiting >= size ? size : 0;
   }
@@ -138,7 +140,7 @@ class Scheduler {
     auto wants = [&](const Request& r) { return needy(r) && !(at_once && r.next_frame() > r.frames); };
     // Text first: a stream that waits for it would be left out of the others' frame, and need one of its own.
     auto starved = [&](auto& r) {
-      const bool token_on_its_way = r.thinker.filled - r.order.thinker.prompt_rows >= static_cast<int>(r.tokens.size());
+      const bool token_on_its_way = r.thinker.filled - r.spec.thinker.prompt_rows >= static_cast<int>(r.tokens.size());
       return wants(r) && !r.talker.ended && !r.has_text() && r.can_think() && !token_on_its_way;
     };
     if (need != Need::Ahead && any(starved)) step = batcher_.think(now);
@@ -154,7 +156,7 @@ class Scheduler {
     if (quick != any([](auto& r) { return r.prefilling() && r.quick; })) return std::nullopt;
     Step pass;
     pass.shape = staged_->shape;
-    pass.shape.kind = Kind::Think;
+    pass.shape.kind = StepKind::Think;
     return pass;
   }
 
@@ -163,36 +165,49 @@ class Scheduler {
     return batcher_.think(now, *std::exchange(staged_, std::nullopt));
   }
 
+  // Seconds to take a stream from a token to a packet.
+  double cycle(double Cost::*guess) const {
+    return cost({StepKind::Think}, guess) + cost({StepKind::Talk}, guess) + cost({StepKind::Vocode}, guess);
+  }
+
+  // A stream that runs dry before this time cannot wait for `prompt_step`.
+  double danger(const std::optional<Step>& prompt_step, double now) const {
+    StepShape blocker = prompt_step ? prompt_step->shape : StepShape{};
+    if (blocker.kind == StepKind::Stage) blocker.kind = StepKind::Think;
+    return std::max(now, backlog_until_) + cost(blocker) + 1.5 * cycle(&Cost::high) + kSafety;
+  }
+
+  // Returning no step leaves the device free for work that is about to become ready.
   std::optional<Step> choose(double now) {
     const bool overdue = now - last_spare_time_ > kPatience;
-    std::optional<Step> quick = prompt_work(true), slow = quick && !overdue ? std::nullopt : prompt_work(false);
+    std::optional<Step> quick = prompt_work(true);
+    std::optional<Step> slow = quick && !overdue ? std::nullopt : prompt_work(false);
     if (slow) quick.reset();
-    Shape blocker = quick ? quick->shape : slow ? slow->shape : Shape{};
-    if (blocker.kind == Kind::Stage) blocker.kind = Kind::Think;
-    auto cycle = [&](double Cost::* guess) {
-      return cost({Kind::Think}, guess) + cost({Kind::Talk}, guess) + cost({Kind::Vocode}, guess);
-    };
-    const double danger = std::max(now, backlog_until_) + cost(blocker) + 1.5 * cycle(&Cost::high) + kSafety;
     auto dry_before = [](double time) {
-      return [time](const Request& r) { return r.order.live && r.speaking() && r.dry_at < time; };
+      return [time](const Request& r) { return r.hurried() && r.speaking() && r.playback.dry_at < time; };
     };
-
     // A device that is slower than speech misses deadlines whatever it does, and does best with full batches.
     const bool keeps_up = cycle(&Cost::low) < limits_.frame_seconds();
     std::optional<Step> step;
+
+    // Tier 1: urgent.
     if (keeps_up) {
-      auto urgent = dry_before(danger);
+      auto urgent = dry_before(danger(quick ? quick : slow, now));
       if ((step = serve(urgent, Need::AtOnce, now))) return step;
       if (any([&](auto& r) { return urgent(r) && r.in_flight > 0 && !r.prefilling(); })) return std::nullopt;
     }
 
+    // Tier 2: first packet.
     auto opening = [](const Request& r) { return r.opening(); };
     if ((step = serve(opening, Need::AtOnce, now))) return step;
     if (any([](auto& r) { return r.opening() && r.in_flight > 0; })) return std::nullopt;
     if (quick) return start(std::move(*quick), now);
     if (host_busy_since_ && now - *host_busy_since_ < kHostGrace) return std::nullopt;
 
+    // Tier 3: low buffer.
     if (keeps_up && !overdue && (step = serve(dry_before(now + kComfort), Need::Soon, now))) return step;
+
+    // Tier 4: spare time.
     last_spare_time_ = now;
     return share_out(std::move(slow), now);
   }
@@ -216,13 +231,13 @@ class Scheduler {
     return std::nullopt;
   }
 
-  const Limits limits_;
+  const EngineLimits limits_;
   Batcher batcher_;
   std::optional<Step> staged_;
   std::optional<double> host_busy_since_;
-  std::map<std::tuple<Kind, int>, Cost> costs_;
+  std::map<std::tuple<StepKind, int>, Cost> costs_;
   std::array<double, kShares> served_{};
-  double backlog_until_ = 0, last_retired_ = 0, last_spare_time_ = 0;
+  double backlog_until_ = 0, last_collected_ = 0, last_spare_time_ = 0;
 };
 
 }  // namespace omni

@@ -2,83 +2,89 @@
 #pragma once
 
 #include <cstring>
+#include <tuple>
 
 #include "request.h"
 
 namespace omni {
 
 // Encode and Stage are done by the host worker, in Python. Stage uploads the inputs of the prefill that follows it.
-enum class Kind { Think, Talk, Vocode, Encode, Stage, Score };
+enum class StepKind { Think, Talk, Vocode, Encode, Stage, Score };
 
-// A plan is int32 [kFields, columns], then a Vocode step's codes. The first kRuns columns are for the draws that end
-// a prompt; decode rows follow.
-enum Field { kSlot, kIndex, kPosition, kTableEntry, kPage, kKey, kMayEnd, kText, kCount, kParity, kFields };
-constexpr int kRuns = 4;
+// A plan is int32 [kFields, columns], then a Vocode step's codes. The first kMaxChunks columns are for the samples
+// that end a prompt; decode rows follow.
+enum PlanField { kSlot, kIndex, kPosition, kTableEntry, kPage, kKey, kMayEnd, kText, kCount, kParity, kFields };
+constexpr int kMaxChunks = 4;
 
 // A Think result row is the token, its log-probability, and the ids and log-probabilities of the likeliest.
 constexpr int kTopScores = 20;
 constexpr int kThinkWords = 2 + 2 * kTopScores;
 
-struct Limits {
+// The sizes of the engine and the few facts of the model that the core needs.
+struct EngineLimits {
   int slots = 1;  // the spare slot comes after these
   int waiting = 0;
   int page_size = 16;
   int table_width = 0;
   int thinker_pages = 0, talker_pages = 0;
-  int lone_chunk = 0, shared_chunk = 0;      // prompt rows in a pass, when the card is idle and when it is not
+  int lone_chunk = 0, shared_chunk = 0;      // prompt rows in a pass, for a request alone and among others
   int packet_frames = 1, vocode_frames = 1;  // in one packet, and in one pass over all streams
   int codebooks = 0, frame_samples = 0, trimmed_samples = 0, sample_rate = 1;
   int32_t codec_end = 0, text_end = 0, text_pad = 0;
 
   double frame_seconds() const { return static_cast<double>(frame_samples) / sample_rate; }
-  int columns() const { return kRuns + (slots + 3) / 4 * 4; }
+  int columns() const { return kMaxChunks + (slots + 3) / 4 * 4; }
   int plan_words() const { return kFields * columns() + vocode_frames * codebooks; }
   int result_words() const {
     return std::max({columns() * kThinkWords, columns() * codebooks, vocode_frames * frame_samples});
   }
 };
 
+// One request's column of the plan.
 struct Row {
-  Request* request = nullptr;  // null for a run that does not end its prompt
+  Request* request = nullptr;  // null for a chunk that does not end its prompt
   std::array<int32_t, kFields> fields{};
   std::vector<int32_t> codes;
 };
 
 // Consecutive prompt rows of one request, with all that the host worker needs to stage them.
-struct Run {
+struct PrefillChunk {
   uint64_t id;
   int slot, start, rows;
   std::vector<int> pages, thinker_pages;
-  std::vector<int32_t> tokens, codes;  // of the rows after the prompt, which a pause lost
+  std::vector<int32_t> tokens, codes;  // of the rows after the prompt, which a preemption lost
 };
 
-// The sizes that select a program.
-struct Shape {
-  Kind kind = Kind::Think;
+// The sizes that select a captured step. `rows` are decode rows, or the streams of a Vocode step.
+struct StepShape {
+  StepKind kind = StepKind::Think;
   int rows = 0, thinker_rows = 0, talker_rows = 0, frames = 0;
 
-  bool covers(const Shape& need) const {
+  bool covers(const StepShape& need) const {
     auto fits = [](int have, int want) { return have >= want && (have > 0) == (want > 0); };
     return kind == need.kind && fits(rows, need.rows) && fits(thinker_rows, need.thinker_rows) &&
            fits(talker_rows, need.talker_rows) && fits(frames, need.frames);
   }
+  auto key() const { return std::tuple(kind, rows, thinker_rows, talker_rows, frames); }
   bool prefills() const { return thinker_rows + talker_rows > 0; }
 };
 
+// One batch of work, from its scheduling until its results are collected.
 struct Step {
-  Shape shape;
-  std::vector<Row> draws;  // one for each Thinker run
+  StepShape shape;
+  std::vector<Row> first_samples;  // one for each Thinker chunk
   std::vector<Row> rows;
-  std::vector<Run> thinker_runs, talker_runs;  // an Encode step has one Thinker run: the rows to make ready
-  std::vector<Request*> members;               // each counted once in `in_flight` for each time it is listed
+  std::vector<PrefillChunk> thinker_chunks,
+      talker_chunks;              // an Encode step has one Thinker chunk: the rows to make ready
+  std::vector<Request*> members;  // each counted once in `in_flight` for each time it is listed
   bool scored = false;
   double began = 0;
 
-  bool on_host() const { return shape.kind == Kind::Encode || shape.kind == Kind::Stage; }
+  bool on_host() const { return shape.kind == StepKind::Encode || shape.kind == StepKind::Stage; }
 };
 
-// Fills `plan` for a program of `shape`, and returns the words used. Padding rows get the spare slot and page.
-inline int write_plan(const Step& step, const Shape& shape, const Limits& limits, int32_t* plan) {
+// Fills `plan` for a captured step of `shape`, and returns the words used. Padding rows get the spare slot and page.
+inline int write_plan(const Step& step, const StepShape& shape, const EngineLimits& limits, int32_t* plan) {
   const int columns = limits.columns(), row_codes = shape.frames * limits.codebooks;
   const int words = kFields * columns + shape.rows * row_codes;
   std::fill_n(plan, words, 0);
@@ -91,18 +97,18 @@ inline int write_plan(const Step& step, const Shape& shape, const Limits& limits
       std::copy(rows[i].codes.begin(), rows[i].codes.end(), plan + kFields * columns + i * row_codes);
     }
   };
-  write(step.draws, 0);
-  write(step.rows, kRuns);
+  write(step.first_samples, 0);
+  write(step.rows, kMaxChunks);
   return words;
 }
 
 // The words between one row's results and the next's.
-inline int result_stride(const Shape& shape, const Limits& limits) {
-  if (shape.kind == Kind::Vocode) return shape.frames * limits.frame_samples;
-  return shape.kind == Kind::Talk ? limits.codebooks : kThinkWords;
+inline int result_stride(const StepShape& shape, const EngineLimits& limits) {
+  if (shape.kind == StepKind::Vocode) return shape.frames * limits.frame_samples;
+  return shape.kind == StepKind::Talk ? limits.codebooks : kThinkWords;
 }
 
 // The row of results at which decode rows start.
-inline int first_result(const Shape& shape) { return shape.kind == Kind::Think ? kRuns : 0; }
+inline int first_result(const StepShape& shape) { return shape.kind == StepKind::Think ? kMaxChunks : 0; }
 
 }  // namespace omni

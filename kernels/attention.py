@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels.hardware import Card
-from runtime.kernels.tuning import Tiles
+from runtime.kernels.hardware import DeviceInfo
+from runtime.kernels.tuning import LaunchConfig
 
 PAGE_SIZE = 16
 PAGE = tl.constexpr(PAGE_SIZE)
@@ -74,20 +74,20 @@ def sees(q_index, k_index, real, WINDOW: tl.constexpr):
     return visible
 
 
-def flash_tiles(card: Card, queries: int, itemsize: int, *, libraries: bool) -> list[Tiles]:
+def flash_tiles(card: DeviceInfo, queries: int, itemsize: int, *, libraries: bool) -> list[LaunchConfig]:
     """Candidates for `queries` rows in all, over every head."""
     if itemsize > 2:
-        return [Tiles(m=32, n=32, stages=2)]
+        return [LaunchConfig(m=32, n=32, stages=2)]
     stages = 3 if card.shared_memory > 160_000 else 2
-    small, large = Tiles(m=64, n=64, stages=stages), Tiles(m=128, n=64, warps=8, stages=stages)
+    small, large = LaunchConfig(m=64, n=64, stages=stages), LaunchConfig(m=128, n=64, warps=8, stages=stages)
     ours = [large, small] if queries >= 128 * card.multiprocessors else [small, large]
-    ours.append(Tiles(m=32, n=64, stages=2))
+    ours.append(LaunchConfig(m=32, n=64, stages=2))
     if card.shared_memory > 200_000:
-        ours += [Tiles(m=128, n=128, warps=8, stages=3), Tiles(m=128, n=64, warps=8, stages=5)]
+        ours += [LaunchConfig(m=128, n=128, warps=8, stages=3), LaunchConfig(m=128, n=64, warps=8, stages=5)]
     if not libraries:
         return ours
     installed = any(importlib.metadata.distributions(name="flash-attn-4"))
-    return ours + [Tiles(library=name) for name in ("torch", "flash")[: 1 + installed]]
+    return ours + [LaunchConfig(library=name) for name in ("torch", "flash")[: 1 + installed]]
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, library: str = "torch") -> Tensor:

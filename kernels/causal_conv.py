@@ -21,7 +21,7 @@ from triton import cdiv
 from runtime.kernels import hardware
 from runtime.kernels.hardware import await_inputs
 from runtime.kernels.history import History, Packets, extend, load_rows, save_tails, stream_places
-from runtime.kernels.product import matrix_tiles
+from runtime.kernels.matmul import matrix_tiles
 
 
 class Conv(NamedTuple):
@@ -134,7 +134,7 @@ def launch(
     plain: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     (columns, taps, channels), rows, streams = conv.weight.shape, x.shape[0], packets.slots.shape[0]
-    card, width = hardware.card_of(x.device), conv.bias.shape[0]
+    card, width = hardware.device_info(x.device), conv.bias.shape[0]
     tiles = matrix_tiles(card, f"causal_conv{taps}", (rows, columns, channels), x.element_size())
     shape = (rows * columns // width, width)
     activated = x.new_empty(shape, dtype=torch.float32 if conv.snake is None else x.dtype)

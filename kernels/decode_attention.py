@@ -26,7 +26,7 @@ UNSPLIT_POSITIONS = 256
 
 
 @dataclass(frozen=True)
-class Steps:
+class DecodeBatch:
     """The sequences of one decode pass. Make a new one whenever its tensors' contents change."""
 
     table: Tensor  # int32 [slots, width]: each slot's pages
@@ -39,7 +39,7 @@ class Steps:
     def reference_plan(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """The cells to write, the cells to read, and what each new row sees of those, unless that is all."""
 
-        def cells(index: Tensor) -> Tensor:
+        def kv_slots(index: Tensor) -> Tensor:
             pages = self.table[self.slots[:, None], index // PAGE_SIZE % self.table.shape[1]]
             return pages * PAGE_SIZE + index % PAGE_SIZE
 
@@ -49,10 +49,10 @@ class Steps:
         distance = new[:, :, None] - read[:, None]
         visible = (read[:, None] >= 0) & (distance >= 0) & (distance < (self.window or 1 << 30))
         mask = None if visible.all() else visible[:, None]
-        return cells(new).flatten().long(), cells(read.clamp(min=0)).flatten(), mask
+        return kv_slots(new).flatten().long(), kv_slots(read.clamp(min=0)).flatten(), mask
 
 
-def reference(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, steps: Steps) -> None:
+def reference(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, steps: DecodeBatch) -> None:
     written, read, visible = steps.reference_plan
     rope.reference(qkv, rotation, heads, cache, written)
     q = qkv.view(-1, steps.rows, heads.queries + 2 * heads.keys, heads.size).transpose(1, 2).narrow(1, 0, heads.queries)
@@ -124,8 +124,8 @@ def merge_splits_kernel(
     )
 
 
-def launch(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, steps: Steps) -> None:
-    card, sequences, width = hardware.card_of(qkv.device), steps.slots.shape[0], steps.table.shape[1]
+def launch(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, steps: DecodeBatch) -> None:
+    card, sequences, width = hardware.device_info(qkv.device), steps.slots.shape[0], steps.table.shape[1]
     chained, shape = hardware.chained(card), (heads.queries, heads.keys, heads.size)
     block_n = min(128 // qkv.element_size(), next_power_of_2(width * PAGE_SIZE))
     # A full batch still splits, for the sake of its longest sequence, but in shares that spare the short ones.

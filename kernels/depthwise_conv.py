@@ -52,6 +52,6 @@ def launch(x: Tensor, weight: Tensor, bias: Tensor, norm: Norm, history: History
     keepers = triton.cdiv(streams * (taps - 1), triton.next_power_of_2(taps))
     depthwise_conv_kernel[rows + keepers,](
         x, weight, bias, norm.gain, norm.bias, norm.eps, out, history.tails, *packets, streams, rows // streams,
-        history.rate, history.start, channels, taps, **hardware.chained(hardware.card_of(x.device)),
+        history.rate, history.start, channels, taps, **hardware.chained(hardware.device_info(x.device)),
     )  # fmt: skip
     return out

@@ -46,6 +46,6 @@ def embedding_kernel(
 def launch(table: Tensor, ids: Tensor, offsets: Tensor, scale: float = 1.0) -> Tensor:
     (rows, books), width = ids.shape, table.shape[1]
     out = table.new_empty((rows, width))
-    chained = hardware.chained(hardware.card_of(table.device))
+    chained = hardware.chained(hardware.device_info(table.device))
     embedding_kernel[rows, triton.cdiv(width, 128)](table, ids, offsets, scale, out, books, width, 128, **chained)
     return out

@@ -12,7 +12,7 @@ import triton.language as tl
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceInfo:
     name: str
     capability: int  # 90 for sm_90
     multiprocessors: int
@@ -20,16 +20,16 @@ class Card:
 
 
 # Few multiprocessors give few, large programs, which is what Triton's interpreter runs fastest.
-_INTERPRETER = Card("interpreter", 0, 2, 101_376)
+_INTERPRETER = DeviceInfo("interpreter", 0, 2, 101_376)
 
 
 @functools.cache
-def card_of(device: torch.device) -> Card:
+def device_info(device: torch.device) -> DeviceInfo:
     if device.type != "cuda":
         return _INTERPRETER
     found = torch.cuda.get_device_properties(device)
     capability = 10 * found.major + found.minor
-    return Card(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)  # type: ignore[attr-defined]
+    return DeviceInfo(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -37,7 +37,7 @@ def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def chained(card: Card) -> dict[str, bool]:
+def chained(card: DeviceInfo) -> dict[str, bool]:
     """Launch arguments that let a kernel start while the one before it still runs."""
     return {"CHAINED": True, "launch_pdl": True} if card.capability >= 90 else {"CHAINED": False}
 

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from runtime.kernels import hardware, packed
 from runtime.kernels import norm as norms
+from runtime.kernels.matmul import gated_rows, matrix_tiles, project, swiglu, tuned_as, vector_tiles
 from runtime.kernels.norm import Norm
 from runtime.kernels.packed import Matrix, Packed
-from runtime.kernels.product import gated_rows, matrix_tiles, project, swiglu, tuned_as, vector_tiles
 
 Activation = Literal["", "silu", "swiglu", "gelu", "gelu_tanh"]
 
@@ -106,7 +106,7 @@ def launch(
     wide: bool = False,
 ) -> Tensor:
     (rows, depth), columns = x.shape, weight.shape[0]
-    card = hardware.card_of(x.device)
+    card = hardware.device_info(x.device)
     # Unpacking takes every register on offer. This many, and no more weights, let two programs share a multiprocessor.
     registers = {"maxnreg": 128} if rows == 1 and isinstance(weight, Packed) else {}
     if rows == 1:

@@ -22,9 +22,9 @@ from triton import cdiv, next_power_of_2
 from runtime.kernels import hardware, packed, router
 from runtime.kernels import norm as norms
 from runtime.kernels.hardware import await_inputs
+from runtime.kernels.matmul import gated_rows, matrix_tiles, project, swiglu, tuned_as, vector_tiles
 from runtime.kernels.norm import Norm
 from runtime.kernels.packed import SHRINK, Matrix, unpack
-from runtime.kernels.product import gated_rows, matrix_tiles, project, swiglu, tuned_as, vector_tiles
 from runtime.kernels.router import Groups, Routing, pick_experts
 
 UNGROUPED_TOKENS = 4
@@ -156,7 +156,7 @@ def combine_kernel(
 
 def launch(x: Tensor, norm: Norm, logits: Tensor, gate_up: Matrix, down: Matrix, routing: Routing) -> Tensor:
     (tokens, width), inner, picks = x.shape, down.shape[2], routing.picks
-    card = hardware.card_of(x.device)
+    card = hardware.device_info(x.device)
     chained, out = hardware.chained(card), torch.empty_like(x)
     if tokens > UNGROUPED_TOKENS:
         groups = router.group(x, norm, logits, routing)
@@ -182,7 +182,7 @@ def launch(x: Tensor, norm: Norm, logits: Tensor, gate_up: Matrix, down: Matrix,
 
 def _grouped_gemm(x: Tensor, weight: Matrix, groups: Groups, routing: Routing, *, gated: bool) -> Tensor:
     (experts, columns, depth), tokens = weight.shape, groups.pairs.shape[1]
-    card, pairs = hardware.card_of(x.device), tokens * routing.picks
+    card, pairs = hardware.device_info(x.device), tokens * routing.picks
     # A quarter over the mean, so that most experts fit one tile and their weights are read once.
     usual_rows = cdiv(5 * tokens * routing.top_k, 4 * routing.experts)
     tiles = matrix_tiles(

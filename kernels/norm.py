@@ -61,7 +61,7 @@ def norm_kernel(x, x_stride, gain, bias, eps, out, WIDTH: tl.constexpr, BLOCK: t
 def launch(x: Tensor, norm: Norm) -> Tensor:
     rows, width = x.shape
     out = torch.empty((rows, width), dtype=x.dtype, device=x.device)
-    chained = hardware.chained(hardware.card_of(x.device))
+    chained = hardware.chained(hardware.device_info(x.device))
     norm_kernel[rows,](
         x, x.stride(0), norm.gain, norm.bias, norm.eps, out, width, triton.next_power_of_2(width), **chained
     )

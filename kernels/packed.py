@@ -20,22 +20,22 @@ from torch import Tensor
 from runtime.kernels import hardware
 from runtime.kernels.hardware import await_inputs
 
-Kind = Literal["fp8", "int8", "int4"]
+QuantKind = Literal["fp8", "int8", "int4"]
 
-BITS: dict[Kind, int] = {"fp8": 8, "int8": 8, "int4": 4}
+BITS: dict[QuantKind, int] = {"fp8": 8, "int8": 8, "int4": 4}
 SMALLEST_GROUP = 32  # a unit has one scale
 # `unpack` gives weights divided by this.
 SHRINK = tl.constexpr(2.0**40)
 
 
 class Scheme(NamedTuple):
-    kind: Kind
+    kind: QuantKind
     group: int  # weights in a row that share a scale
     scale_dtype: torch.dtype
 
 
 # What `quantize=` makes.
-SCHEMES: dict[Kind, Scheme] = {
+SCHEMES: dict[QuantKind, Scheme] = {
     "fp8": Scheme("fp8", 128, torch.bfloat16),
     "int8": Scheme("int8", 128, torch.bfloat16),
     "int4": Scheme("int4", 64, torch.bfloat16),
@@ -45,7 +45,7 @@ SCHEMES: dict[Kind, Scheme] = {
 class Codes(NamedTuple):
     """A quantised matrix with a byte for each weight, as it passes between a checkpoint's layout and ours."""
 
-    kind: Kind
+    kind: QuantKind
     codes: Tensor
     scales: Tensor
     group: int  # a row's last may be short
@@ -75,7 +75,7 @@ class Codes(NamedTuple):
         return self.codes.float().sub_(1 << BITS[self.kind] - 1).mul_(self.scales_for(1))
 
 
-def split_words(words: Tensor, kind: Kind) -> Tensor:
+def split_words(words: Tensor, kind: QuantKind) -> Tensor:
     """The codes in int32 words, low bits first."""
     codes = words.contiguous().view(torch.uint8)
     return torch.stack((codes & 15, codes >> 4), -1).flatten(-2) if kind == "int4" else codes
@@ -85,7 +85,7 @@ def split_words(words: Tensor, kind: Kind) -> Tensor:
 class Packed:
     """A matrix or a stack of them, with those of a tensor's methods that models use."""
 
-    kind: Kind
+    kind: QuantKind
     words: Tensor
     scales: Tensor
 
@@ -221,6 +221,6 @@ def launch(weight: Matrix, dtype: torch.dtype) -> Tensor:
         return weight
     out, (columns, depth), n, k = weight.words.new_empty(weight.shape, dtype=dtype), weight.shape, 16, 512
     unpack_kernel[triton.cdiv(columns, n), triton.cdiv(depth, k)](
-        *arguments(weight), out, columns, depth, n, k, **hardware.chained(hardware.card_of(out.device))
+        *arguments(weight), out, columns, depth, n, k, **hardware.chained(hardware.device_info(out.device))
     )
     return out

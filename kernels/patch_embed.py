@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels import hardware
-from runtime.kernels.product import matrix_tiles
+from runtime.kernels.matmul import matrix_tiles
 
 
 class PatchWeights(NamedTuple):
@@ -110,7 +110,7 @@ def launch(pixels: Tensor, grid: tuple[int, int, int], weights: PatchWeights) ->
     out = weights.weight.new_empty((rows, columns))
     # One tile size for every picture, so that none compiles while serving.
     shape = (4096, columns, 3 * frames * patch * patch)
-    tiles = matrix_tiles(hardware.card_of(out.device), "patch_embed", shape, out.element_size())
+    tiles = matrix_tiles(hardware.device_info(out.device), "patch_embed", shape, out.element_size())
     patch_embed_kernel[triton.cdiv(columns, tiles.n), triton.cdiv(rows, tiles.m)](
         pixels, weights.weight, weights.bias, weights.table, out, rows, *grid[1:], frame_step,
         1 / (255 * weights.std), -weights.mean / weights.std,

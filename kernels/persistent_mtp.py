@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.kernels.hardware import Card
+from runtime.kernels.hardware import DeviceInfo
 from runtime.kernels.rope import Heads, Rotation
-from runtime.kernels.sampling import Draws, Settings
+from runtime.kernels.sampling import SamplingBatch, SamplingParams
 
 MOST_STREAMS = 8
 FILES = ("ptx.cuh", "values.cuh", "layout.cuh", "ring.cuh", "product.cuh", "attention.cuh", "sampling.cuh", "mtp.cu")
@@ -56,7 +56,7 @@ class Grid:
     steps: int = 4  # runs of 32 inputs that a warp takes from each tile
 
     @classmethod
-    def on(cls, card: Card, width: int) -> Grid:
+    def on(cls, card: DeviceInfo, width: int) -> Grid:
         """At most one block on a multiprocessor, and no more than the narrowest matrix has groups of 8 columns."""
         blocks = min(card.multiprocessors, width // 8)
         return cls(blocks, min(card.shared_memory, _MOST_SHARED_BYTES), card.capability >= 90)
@@ -80,19 +80,19 @@ class Operands:
     def source(self, files: Sequence[str] = FILES) -> str:
         """One text with no includes of ours, so that CuPy's cache notices a change to any file."""
         weights, grid, heads = self.weights, self.grid, self.weights.attention
-        width, mlp_width = weights.layers[0].down.shape
+        width, intermediate_size = weights.layers[0].down.shape
         constants = {
             "Layers": len(weights.layers),
             "Books": len(weights.books),
             "Vocab": self.logits.shape[2],
             "Width": width,
-            "MlpWidth": mlp_width,
+            "MlpWidth": intermediate_size,
             "Heads": heads.queries,
             "KvHeads": heads.keys,
             "HeadSize": heads.size,
             "Eps": float(heads.eps),
             "AttentionScale": heads.size**-0.5,
-            "Settings": len(Settings._fields),
+            "Settings": len(SamplingParams._fields),
             "Streams": self.streams,
             "Blocks": grid.blocks,
             "Warps": grid.warps,
@@ -108,7 +108,7 @@ class Operands:
         ]
         return "\n".join(lines)
 
-    def tensors(self, state: Tensor, draws: Draws, codes: Tensor, sums: Tensor) -> list[Tensor]:
+    def tensors(self, state: Tensor, sampling_batch: SamplingBatch, codes: Tensor, sums: Tensor) -> list[Tensor]:
         """In the order of `Arguments` in layout.cuh."""
         weights, streams = self.weights, self.streams
         if state.shape != (streams, *weights.final_gain.shape) or codes.shape != (streams, len(weights.books)):
@@ -117,7 +117,7 @@ class Operands:
             *(tensor for layer in weights.layers for tensor in layer),
             weights.final_gain, *weights.heads, *weights.books, *weights.rotation,
             *self.scratch, self.logits,
-            state, draws.settings, draws.slots, draws.keys, codes, sums,
+            state, sampling_batch.settings, sampling_batch.slots, sampling_batch.keys, codes, sums,
         ]  # fmt: skip
         if not all(tensor.is_contiguous() for tensor in tensors):
             raise ValueError("the kernel takes only contiguous tensors")
@@ -144,9 +144,9 @@ class PersistentMtp:
         if resident < grid.blocks:  # CuPy would shrink the grid, and some columns would have no owner
             raise RuntimeError(f"the card holds {resident} of the kernel's {grid.blocks} blocks at once")
 
-    def __call__(self, state: Tensor, draws: Draws, codes: Tensor, sums: Tensor) -> None:
+    def __call__(self, state: Tensor, sampling_batch: SamplingBatch, codes: Tensor, sums: Tensor) -> None:
         """From the Talker's state and codes[:, 0], fill codes[:, 1:] and the rows of `sums` for the draws' slots."""
-        grid, tensors = self.operands.grid, self.operands.tensors(state, draws, codes, sums)
+        grid, tensors = self.operands.grid, self.operands.tensors(state, sampling_batch, codes, sums)
         # CuPy passes an array of one element by value, as the bytes of a struct.
         arguments = np.zeros(1, [("pointers", np.uint64, len(tensors))])
         arguments["pointers"] = [tensor.data_ptr() for tensor in tensors]

@@ -18,15 +18,15 @@ from runtime.kernels.hardware import await_inputs
 from runtime.kernels.rope import Heads, Rotation
 
 
-class Runs(NamedTuple):
+class PrefillBatch(NamedTuple):
     table: Tensor  # int32 [slots, width]: each slot's pages
     runs: Tensor  # int32 [runs, 4]: slot, positions already cached, first row, rows (0 for no run)
-    cells: Tensor  # int32 [rows]: where each row's key and value go
+    kv_slots: Tensor  # int32 [rows]: where each row's key and value go
     on_host: list[list[int]] | None = None  # `runs`, outside a graph: lets a library's kernel take over
 
 
-def reference(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, runs: Runs) -> None:
-    rope.reference(qkv, rotation, heads, cache, runs.cells)
+def reference(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, runs: PrefillBatch) -> None:
+    rope.reference(qkv, rotation, heads, cache, runs.kv_slots)
     _attend_gathered(qkv, heads, cache, runs.table, runs.runs.tolist(), "torch")
 
 
@@ -87,9 +87,9 @@ def prefill_attention_kernel(
     tl.store(places, out / mass[:, None], real)
 
 
-def launch(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, runs: Runs) -> None:
-    rope.launch(qkv, rotation, heads, cache, runs.cells)
-    card, rows = hardware.card_of(qkv.device), triton.next_power_of_2(qkv.shape[0])
+def launch(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, runs: PrefillBatch) -> None:
+    rope.launch(qkv, rotation, heads, cache, runs.kv_slots)
+    card, rows = hardware.device_info(qkv.device), triton.next_power_of_2(qkv.shape[0])
     eager = runs.on_host is not None
     key = f"prefill_attention {rows}x{heads.queries}x{heads.size} b{qkv.element_size()}{' eager' * eager}"
     tiles = tuning.choose(

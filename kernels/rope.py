@@ -61,7 +61,7 @@ def frequencies(theta: float, size: int) -> Tensor:
 
 
 def reference(
-    qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor | None = None, cells: Tensor | None = None
+    qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor | None = None, kv_slots: Tensor | None = None
 ) -> None:
     by_head = qkv.view(qkv.shape[0], -1, heads.size)
     x = rotated = by_head.narrow(1, 0, heads.queries + heads.keys)
@@ -71,7 +71,7 @@ def reference(
         )
     torch.addcmul(x * rotation.cos.unsqueeze(1), x.roll(heads.size // 2, 2), rotation.sin.unsqueeze(1), out=rotated)
     if cache is not None:
-        cache.transpose(0, 1)[cells] = by_head.narrow(1, heads.queries, 2 * heads.keys).view(-1, 2, *cache.shape[2:])
+        cache.transpose(0, 1)[kv_slots] = by_head.narrow(1, heads.queries, 2 * heads.keys).view(-1, 2, *cache.shape[2:])
 
 
 @functools.cache
@@ -98,7 +98,7 @@ def load_rotated(heads, rows, real, cos, sin, gains, gain_rows, eps, SIZE: tl.co
 
 @triton.jit
 def rope_kernel(
-    qkv, cos, sin, gains, eps, keys, values, cells,
+    qkv, cos, sin, gains, eps, keys, values, kv_slots,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     row, head = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -111,16 +111,16 @@ def rope_kernel(
     tl.store(heads[:, None] + d, out, real[:, None] & (d < SIZE))
     if keys is not None:
         cached = (real & is_key)[:, None] & (d < SIZE)
-        place = (tl.load(cells + row).to(tl.int64) * KEYS + head - QUERIES)[:, None] * SIZE + d
+        place = (tl.load(kv_slots + row).to(tl.int64) * KEYS + head - QUERIES)[:, None] * SIZE + d
         tl.store(keys + place, out, cached)
         tl.store(values + place, tl.load(heads[:, None] + KEYS * SIZE + d, cached, 0.0), cached)
 
 
 def launch(
-    qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor | None = None, cells: Tensor | None = None
+    qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor | None = None, kv_slots: Tensor | None = None
 ) -> None:
     keys, values = (None, None) if cache is None else cache.unbind()
     rope_kernel[qkv.shape[0], triton.cdiv(heads.queries + heads.keys, 16)](
-        qkv, *rotation, heads.gains, heads.eps, keys, values, cells, heads.queries, heads.keys, heads.size, 16,
-        **hardware.chained(hardware.card_of(qkv.device)),
+        qkv, *rotation, heads.gains, heads.eps, keys, values, kv_slots, heads.queries, heads.keys, heads.size, 16,
+        **hardware.chained(hardware.device_info(qkv.device)),
     )  # fmt: skip

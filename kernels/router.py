@@ -99,6 +99,6 @@ def group(x: Tensor, norm: Norm, logits: Tensor, routing: Routing) -> Groups:
         counts=x.new_zeros(routing.experts + routing.shared, dtype=torch.int32),
         pairs=x.new_empty((routing.experts + routing.shared, tokens), dtype=torch.int32),
     )
-    chained = hardware.chained(hardware.card_of(x.device))
+    chained = hardware.chained(hardware.device_info(x.device))
     group_kernel[tokens,](x, norm.gain, norm.eps, logits, *groups, tokens, width, *routing, **chained)
     return groups

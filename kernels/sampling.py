@@ -24,7 +24,7 @@ from runtime.kernels.hardware import await_inputs
 Floats = NDArray[np.floating]
 
 
-class Settings(NamedTuple):
+class SamplingParams(NamedTuple):
     """One row of the settings table."""
 
     temperature: float = 0.0  # 0 is greedy
@@ -35,7 +35,7 @@ class Settings(NamedTuple):
     frequency_penalty: float = 0.0
 
 
-class Draws(NamedTuple):
+class SamplingBatch(NamedTuple):
     """The rows of one sampling call."""
 
     settings: Tensor  # float32 [slots, len(Settings)]
@@ -47,7 +47,7 @@ class Draws(NamedTuple):
 
 BARRED, ENDING, PROMPTED, DRAWN = 1, 2, 4, 8
 _BARRED, _ENDING, _PROMPTED, _DRAWN = (tl.constexpr(flag) for flag in (BARRED, ENDING, PROMPTED, DRAWN))
-_FIELDS = tl.constexpr(len(Settings._fields))
+_FIELDS = tl.constexpr(len(SamplingParams._fields))
 
 # The most ids that one program scores. A larger vocabulary is scored by a launch of its own.
 BLOCK = 4096
@@ -78,24 +78,26 @@ def _draw(scores: Floats, settings: Floats, keys: NDArray[np.uint32]) -> NDArray
     return np.asarray(ids[rows[:, 0], noisy.argmax(1)])
 
 
-def reference(logits: Tensor, draws: Draws, out: Tensor, salt: int = 0, table: Tensor | None = None) -> Tensor | None:
+def reference(
+    logits: Tensor, sampling_batch: SamplingBatch, out: Tensor, salt: int = 0, table: Tensor | None = None
+) -> Tensor | None:
     """Writes an id for each row of float32 `logits` to `out`, and returns those rows of `table`, if one is given."""
-    scores, settings = logits, draws.settings.index_select(0, draws.slots)
-    if draws.marks is not None:
+    scores, settings = logits, sampling_batch.settings.index_select(0, sampling_batch.slots)
+    if sampling_batch.marks is not None:
         repetition, presence, frequency = settings.T[3:, :, None]
-        marks = draws.marks.index_select(0, draws.slots)
+        marks = sampling_batch.marks.index_select(0, sampling_batch.slots)
         drawn = marks // DRAWN
         repeated = torch.where(scores < 0, scores * repetition, scores / repetition)
         scores = torch.where(marks < PROMPTED, scores, repeated) - presence * (drawn > 0) - frequency * drawn
-        scores.masked_fill_(marks & (BARRED + ENDING * (1 - draws.may_end[:, None])) != 0, float("-inf"))
+        scores.masked_fill_(marks & (BARRED + ENDING * (1 - sampling_batch.may_end[:, None])) != 0, float("-inf"))
     on_host = settings.numpy(force=True)
     if on_host[:, 0].any():
-        keys = draws.keys.numpy(force=True).view(np.uint32) + np.uint32(salt * 0x3C6EF372 % 2**32)
+        keys = sampling_batch.keys.numpy(force=True).view(np.uint32) + np.uint32(salt * 0x3C6EF372 % 2**32)
         out.copy_(torch.from_numpy(_draw(scores.numpy(force=True), on_host, keys)))
     else:
         out.copy_(scores.argmax(1))
-    if draws.marks is not None:
-        draws.marks[draws.slots, out] += DRAWN
+    if sampling_batch.marks is not None:
+        sampling_batch.marks[sampling_batch.slots, out] += DRAWN
     return None if table is None else table.index_select(0, out)
 
 
@@ -216,10 +218,12 @@ def sample_kernel(
         tl.store(embedded + row * WIDTH + i, tl.load(table + token * WIDTH + i, i < WIDTH, 0.0), i < WIDTH)
 
 
-def launch(logits: Tensor, draws: Draws, out: Tensor, salt: int = 0, table: Tensor | None = None) -> Tensor | None:
+def launch(
+    logits: Tensor, sampling_batch: SamplingBatch, out: Tensor, salt: int = 0, table: Tensor | None = None
+) -> Tensor | None:
     rows, vocab = logits.shape
     block = min(BLOCK, triton.next_power_of_2(vocab))
-    blocks, chained = triton.cdiv(vocab, block), hardware.chained(hardware.card_of(logits.device))
+    blocks, chained = triton.cdiv(vocab, block), hardware.chained(hardware.device_info(logits.device))
     work: tuple[Tensor | None, ...] = (None, None, None)
     if blocks > 1:
         work = (
@@ -227,10 +231,10 @@ def launch(logits: Tensor, draws: Draws, out: Tensor, salt: int = 0, table: Tens
             logits.new_empty((rows, 2, blocks)),
             out.new_empty((rows, blocks)),
         )
-        score_kernel[rows, blocks](logits, *draws, salt, *work, vocab, blocks, block, num_warps=16, **chained)
+        score_kernel[rows, blocks](logits, *sampling_batch, salt, *work, vocab, blocks, block, num_warps=16, **chained)
     embedded = None if table is None else table.new_empty((rows, table.shape[1]))
     sample_kernel[rows,](
-        logits, *draws, salt, *work, out, out.stride(0), table, embedded,
+        logits, *sampling_batch, salt, *work, out, out.stride(0), table, embedded,
         vocab, 0 if table is None else table.shape[1], blocks, block, num_warps=16 if blocks > 1 else 8, **chained,
     )  # fmt: skip
     return embedded

@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from runtime.kernels.hardware import Card
+from runtime.kernels.hardware import DeviceInfo
 
 SHIPPED = Path(__file__).with_name("tuned.json")
 
 
 @dataclass(frozen=True)
-class Tiles:
+class LaunchConfig:
     """A program's share of the rows (m), the columns (n) and the summed axis (k)."""
 
     m: int = 1
@@ -38,15 +38,15 @@ class Tiles:
 class Trial:
     """The choices that launchers faced inside `trial`, and those imposed on them."""
 
-    imposed: dict[str, Tiles]
-    faced: dict[str, list[Tiles]] = field(default_factory=dict)
+    imposed: dict[str, LaunchConfig]
+    faced: dict[str, list[LaunchConfig]] = field(default_factory=dict)
 
 
 _trials: list[Trial] = []
-_chosen: dict[tuple[Card, str], Tiles] = {}
+_chosen: dict[tuple[DeviceInfo, str], LaunchConfig] = {}
 
 
-def choose(card: Card, key: str, candidates: Callable[[], list[Tiles]]) -> Tiles:
+def choose(card: DeviceInfo, key: str, candidates: Callable[[], list[LaunchConfig]]) -> LaunchConfig:
     """`key` names the operation and everything that its candidates depend on."""
     if _trials:
         offered = _trials[-1].faced[key] = candidates()
@@ -60,7 +60,7 @@ def choose(card: Card, key: str, candidates: Callable[[], list[Tiles]]) -> Tiles
 
 
 @contextlib.contextmanager
-def trial(imposed: dict[str, Tiles]) -> Iterator[Trial]:
+def trial(imposed: dict[str, LaunchConfig]) -> Iterator[Trial]:
     """For the tuner alone: it affects every thread."""
     _trials.append(Trial(imposed))
     try:
@@ -73,7 +73,7 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qwen3-omni-runtime" / "tuned.json"
 
 
-def save(card: Card, winners: dict[str, Tiles], path: Path) -> None:
+def save(card: DeviceInfo, winners: dict[str, LaunchConfig], path: Path) -> None:
     cards = _read(path)
     cards.setdefault(card.name, {}).update({key: asdict(tiles) for key, tiles in winners.items()})
     path.parent.mkdir(parents=True, exist_ok=True)

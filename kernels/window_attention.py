@@ -70,7 +70,7 @@ def window_attention_kernel(
 
 
 def launch(qkv: Tensor, heads: int, window: int, length: Tensor | None = None) -> None:
-    card, rows, size = hardware.card_of(qkv.device), qkv.shape[0], qkv.shape[1] // (3 * heads)
+    card, rows, size = hardware.device_info(qkv.device), qkv.shape[0], qkv.shape[1] // (3 * heads)
     # Two regimes, so that start-up can compile both: a few small windows, or enough rows to fill the card.
     large, eager = window > 256, length is None
     key = f"window_attention {'large' if large else 'small'} {heads}x{size} b{qkv.element_size()}{' eager' * eager}"

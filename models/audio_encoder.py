@@ -19,7 +19,7 @@ _EPS = 1e-5
 
 
 def _block(weights: Weights, prefix: str, config: AudioConfig, ops: Ops) -> EncoderBlock:
-    width = config.width
+    width = config.hidden_size
     weight, bias = ({f"{prefix}.self_attn.{part}_proj.{kind}": width for part in "qkv"} for kind in ("weight", "bias"))
     return EncoderBlock(
         ops,
@@ -27,8 +27,8 @@ def _block(weights: Weights, prefix: str, config: AudioConfig, ops: Ops) -> Enco
         qkv=Affine(weights.joined(weight, width), weights.joined(bias)),
         output=weights.affine(f"{prefix}.self_attn.out_proj", width, width),
         mlp_norm=weights.layer_norm(f"{prefix}.final_layer_norm", width, _EPS),
-        widen=weights.affine(f"{prefix}.fc1", config.mlp_width, width),
-        narrow=weights.affine(f"{prefix}.fc2", width, config.mlp_width),
+        widen=weights.affine(f"{prefix}.fc1", config.intermediate_size, width),
+        narrow=weights.affine(f"{prefix}.fc2", width, config.intermediate_size),
         activation="gelu",
     )
 
@@ -36,7 +36,7 @@ def _block(weights: Weights, prefix: str, config: AudioConfig, ops: Ops) -> Enco
 class AudioEncoder:
     def __init__(self, weights: Weights, config: AudioConfig, out_width: int, ops: Ops) -> None:
         self.ops, self.config = ops, config
-        width, channels, bands = config.width, config.conv_channels, math.ceil(config.mel_bins / 8)
+        width, channels, bands = config.hidden_size, config.conv_channels, math.ceil(config.mel_bins / 8)
         # Time, frequency, channel in memory: the convolutions' output is then the next layer's input as it lies.
         self.convs = []
         for index, inputs in enumerate((1, channels, channels), start=1):

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from runtime.kernels.causal_conv import Conv
-from runtime.kernels.decode_attention import Steps
+from runtime.kernels.decode_attention import DecodeBatch
 from runtime.kernels.history import History, Packets
 from runtime.kernels.norm import Norm
 from runtime.kernels.ops import Ops
 from runtime.models.config import Code2WavConfig
-from runtime.models.decoder import Batch, Decoder
+from runtime.models.decoder import Decoder, ForwardBatch
 from runtime.models.weights import Weights
 
 KERNEL_SIZE = 7
@@ -98,7 +98,7 @@ class Block:
 class Code2Wav:
     def __init__(self, weights: Weights, config: Code2WavConfig, codebooks: int, ops: Ops) -> None:
         self.ops, self.config = ops, config
-        width, blocks = config.decoder.width, len(config.block_strides)
+        width, blocks = config.decoder.hidden_size, len(config.block_strides)
         self.embedding = weights.tensor("code2wav.code_embedding.weight", codebooks * config.codebook_size, width)
         self.offsets = (torch.arange(codebooks, dtype=torch.int32) * config.codebook_size).to(weights.device)
         self.decoder = Decoder(weights, "code2wav.pre_transformer", config.decoder, ops)
@@ -119,7 +119,7 @@ class Code2Wav:
         rate, start = 1, 0
         for stride in self.config.convnext_strides:
             rate *= stride
-            yield KERNEL_SIZE - 1, self.config.decoder.width, rate, start
+            yield KERNEL_SIZE - 1, self.config.decoder.hidden_size, rate, start
         overlapping = (conv for block in self.blocks for conv in (block.upsample, *(unit[0] for unit in block.units)))
         for conv in (self.first, *overlapping, self.last):
             yield conv.reach, conv.weight.shape[2], rate, start
@@ -145,8 +145,8 @@ class Code2Wav:
         positions = packets.done
         if frames > 1:
             positions = (positions[:, None] + torch.arange(frames, device=x.device)).flatten()
-        steps = Steps(state.table, packets.slots, packets.done, frames, self.config.decoder.window)
-        x = self.decoder(x, state.cache, Batch(decode=(steps, self.decoder.rotary(positions))))
+        steps = DecodeBatch(state.table, packets.slots, packets.done, frames, self.config.decoder.window)
+        x = self.decoder(x, state.cache, ForwardBatch(decode=(steps, self.decoder.rotary(positions))))
         histories = iter(state.histories)
         for convnext in self.convnexts:
             x = convnext(x, self.decoder.norm if convnext is self.convnexts[0] else None, next(histories), packets)

@@ -23,18 +23,18 @@ class DecoderConfig:
     """A stack of decoder layers: Thinker, Talker, MTP or Code2Wav's transformer."""
 
     layers: int
-    width: int
+    hidden_size: int
     heads: int
     kv_heads: int
-    head_size: int
-    mlp_width: int  # of one expert, where there are experts
+    head_dim: int
+    intermediate_size: int  # of one expert, where there are experts
     eps: float
     rope_theta: float
     rope_sections: tuple[int, ...] = ()  # frequencies given to time, height and width
     experts: int = 0
     experts_per_token: int = 0
     normalize_routing: bool = True
-    shared_width: int = 0
+    shared_intermediate_size: int = 0
     window: int = 0  # positions that a row sees, itself included; 0 for all
     head_norms: bool = True
     layer_scales: bool = False
@@ -43,9 +43,9 @@ class DecoderConfig:
 @dataclass(frozen=True)
 class AudioConfig:
     layers: int
-    width: int
+    hidden_size: int
     heads: int
-    mlp_width: int
+    intermediate_size: int
     conv_channels: int
     mel_bins: int
     chunk_frames: int  # mel frames that the convolutions see at once
@@ -66,9 +66,9 @@ class AudioConfig:
 @dataclass(frozen=True)
 class VisionConfig:
     layers: int
-    width: int
+    hidden_size: int
     heads: int
-    mlp_width: int
+    intermediate_size: int
     patch: int
     patch_frames: int
     merge: int
@@ -200,18 +200,18 @@ def _decoder(raw: Json, **traits: Any) -> DecoderConfig:
     experts = raw.get("num_experts") or raw.get("num_local_experts") or 0
     return DecoderConfig(
         layers=raw["num_hidden_layers"],
-        width=raw["hidden_size"],
+        hidden_size=raw["hidden_size"],
         heads=raw["num_attention_heads"],
         kv_heads=raw["num_key_value_heads"],
-        head_size=raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"],
-        mlp_width=raw["moe_intermediate_size" if experts else "intermediate_size"],
+        head_dim=raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"],
+        intermediate_size=raw["moe_intermediate_size" if experts else "intermediate_size"],
         eps=raw["rms_norm_eps"],
         rope_theta=rope["rope_theta"],
         rope_sections=tuple(rope.get("mrope_section", ())),
         experts=experts,
         experts_per_token=raw["num_experts_per_tok"] if experts else 0,
         normalize_routing=raw.get("norm_topk_prob", True),
-        shared_width=raw.get("shared_expert_intermediate_size") or 0,
+        shared_intermediate_size=raw.get("shared_expert_intermediate_size") or 0,
         **traits,
     )
 
@@ -220,9 +220,9 @@ def _audio(raw: Json, processor: Json) -> AudioConfig:
     _require(raw, activation_function="gelu")
     return AudioConfig(
         layers=raw["encoder_layers"],
-        width=raw["d_model"],
+        hidden_size=raw["d_model"],
         heads=raw["encoder_attention_heads"],
-        mlp_width=raw["encoder_ffn_dim"],
+        intermediate_size=raw["encoder_ffn_dim"],
         conv_channels=raw["downsample_hidden_size"],
         mel_bins=raw["num_mel_bins"],
         chunk_frames=2 * raw["n_window"],
@@ -240,9 +240,9 @@ def _vision(raw: Json, processor: Json) -> VisionConfig:
         raise CheckpointError("image_mean and image_std must be the same for every colour")
     return VisionConfig(
         layers=raw["depth"],
-        width=raw["hidden_size"],
+        hidden_size=raw["hidden_size"],
         heads=raw["num_heads"],
-        mlp_width=raw["intermediate_size"],
+        intermediate_size=raw["intermediate_size"],
         patch=raw["patch_size"],
         patch_frames=raw["temporal_patch_size"],
         merge=raw["spatial_merge_size"],

@@ -9,34 +9,34 @@ from torch import Tensor
 
 from runtime.kernels import rope
 from runtime.kernels.attention import PAGE_SIZE
-from runtime.kernels.decode_attention import Steps
+from runtime.kernels.decode_attention import DecodeBatch
 from runtime.kernels.norm import Norm
 from runtime.kernels.ops import Ops
-from runtime.kernels.prefill_attention import Runs
+from runtime.kernels.prefill_attention import PrefillBatch
 from runtime.kernels.rope import Heads, Rotary, Rotation
 from runtime.kernels.router import Routing
 from runtime.models.config import DecoderConfig
 from runtime.models.weights import Shape, Weights
 
 
-class Batch(NamedTuple):
+class ForwardBatch(NamedTuple):
     """The rows of one pass: runs of prompt rows first, then decode rows. Either may be absent."""
 
-    prefill: tuple[Runs, Rotation] | None = None
-    decode: tuple[Steps, Rotation] | None = None
+    prefill: tuple[PrefillBatch, Rotation] | None = None
+    decode: tuple[DecodeBatch, Rotation] | None = None
 
     @property
     def prefill_rows(self) -> int:
-        return 0 if self.prefill is None else self.prefill[0].cells.shape[0]
+        return 0 if self.prefill is None else self.prefill[0].kv_slots.shape[0]
 
 
 class DenseMlp:
     def __init__(self, weights: Weights, prefix: str, config: DecoderConfig, ops: Ops, scale: Tensor | None) -> None:
         self.ops, self.scale = ops, scale
         self.gate_up = weights.joined(
-            {f"{prefix}.{part}_proj.weight": config.mlp_width for part in ("gate", "up")}, config.width
+            {f"{prefix}.{part}_proj.weight": config.intermediate_size for part in ("gate", "up")}, config.hidden_size
         )
-        self.down = weights.tensor(f"{prefix}.down_proj.weight", config.width, config.mlp_width)
+        self.down = weights.tensor(f"{prefix}.down_proj.weight", config.hidden_size, config.intermediate_size)
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
         hidden = self.ops.linear(x, self.gate_up, norm=norm, activation="swiglu")
@@ -47,13 +47,13 @@ class ExpertMlp:
     """A shared expert is cut into ordinary ones, which is exact: its hidden units do not interact."""
 
     def __init__(self, weights: Weights, prefix: str, config: DecoderConfig, ops: Ops) -> None:
-        count, inner, width = config.experts, config.mlp_width, config.width
-        shared = -(-config.shared_width // inner)
+        count, inner, width = config.experts, config.intermediate_size, config.hidden_size
+        shared = -(-config.shared_intermediate_size // inner)
         self.ops, self.routing = ops, Routing(count, config.experts_per_token, shared, config.normalize_routing)
         gates = {f"{prefix}.gate.weight": count} | ({f"{prefix}.shared_expert_gate.weight": 1} if shared else {})
         self.router = weights.joined(gates, width)
         widths = {f"experts.{index}": inner for index in range(count)}
-        widths |= {"shared_expert": config.shared_width} if shared else {}
+        widths |= {"shared_expert": config.shared_intermediate_size} if shared else {}
         rising: dict[str, Shape] = {
             f"{prefix}.{expert}.{part}_proj.weight": (n, width)
             for expert, n in widths.items()
@@ -70,7 +70,7 @@ class ExpertMlp:
                     f"{prefix}.shared_expert.{part}_proj.weight",
                     stacked[count:],
                     int(part == "down"),
-                    config.shared_width,
+                    config.shared_intermediate_size,
                 )
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
@@ -80,7 +80,7 @@ class ExpertMlp:
 
 class Layer:
     def __init__(self, weights: Weights, prefix: str, config: DecoderConfig, ops: Ops) -> None:
-        width, size, attention = config.width, config.head_size, f"{prefix}.self_attn"
+        width, size, attention = config.hidden_size, config.head_dim, f"{prefix}.self_attn"
         counts = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
         gains = (
             weights.stacked([f"{attention}.{part}_norm.weight" for part in "qk"], size) if config.head_norms else None
@@ -97,7 +97,7 @@ class Layer:
         mlp = (weights, f"{prefix}.mlp", config, ops)
         self.mlp = ExpertMlp(*mlp) if config.experts else DenseMlp(*mlp, mlp_scale)
 
-    def __call__(self, x: Tensor, cache: Tensor, batch: Batch, keep: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, cache: Tensor, batch: ForwardBatch, keep: Tensor | None = None) -> Tensor:
         """Every row is cached. With `keep`, only those rows go on through the MLP."""
         qkv = self.ops.linear(x, self.qkv, norm=self.attention_norm)
         if batch.prefill is not None:
@@ -118,16 +118,16 @@ class Decoder:
     def __init__(self, weights: Weights, prefix: str, config: DecoderConfig, ops: Ops) -> None:
         self.config = config
         self.layers = [Layer(weights, f"{prefix}.layers.{i}", config, ops) for i in range(config.layers)]
-        self.norm = weights.rms_norm(f"{prefix}.norm", config.width, config.eps)
+        self.norm = weights.rms_norm(f"{prefix}.norm", config.hidden_size, config.eps)
         # Height and width take turns with time among the fastest frequencies.
-        axes = torch.zeros(config.head_size // 2, dtype=torch.int64)
+        axes = torch.zeros(config.head_dim // 2, dtype=torch.int64)
         for axis, count in enumerate(config.rope_sections):
             axes[axis : 3 * count : 3] = axis
-        self.rotary = Rotary(rope.frequencies(config.rope_theta, config.head_size), axes, weights.device)
+        self.rotary = Rotary(rope.frequencies(config.rope_theta, config.head_dim), axes, weights.device)
 
     def new_cache(self, pages: int) -> Tensor:
         config = self.config
-        return self.norm.gain.new_empty((config.layers, 2, pages * PAGE_SIZE, config.kv_heads, config.head_size))
+        return self.norm.gain.new_empty((config.layers, 2, pages * PAGE_SIZE, config.kv_heads, config.head_dim))
 
     def private_cache(self, sequences: int, positions: int) -> tuple[Tensor, Tensor]:
         """A cache in which each sequence owns its pages for good, and the table of them."""
@@ -135,7 +135,7 @@ class Decoder:
         table = torch.arange(sequences * pages, dtype=torch.int32, device=self.norm.gain.device).view(sequences, pages)
         return self.new_cache(sequences * pages), table
 
-    def __call__(self, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, cache: Tensor, batch: ForwardBatch) -> Tensor:
         for layer, layer_cache in zip(self.layers, cache.unbind(), strict=True):
             x = layer(x, layer_cache, batch)
         return x

@@ -26,7 +26,7 @@ class Model:
     def __init__(self, config: Config, weights: Weights, ops: Ops, *, speech_only: bool = False) -> None:
         """With `speech_only` there are no encoders, and of the Thinker only the embedding, which the Talker reads."""
         self.config, self.ops, self.device, self.dtype = config, ops, weights.device, weights.dtype
-        self.speech_only, width = speech_only, config.thinker.width
+        self.speech_only, width = speech_only, config.thinker.hidden_size
         if not speech_only:
             self.mel = LogMel(config.audio, weights.device)
             self.audio = AudioEncoder(weights, config.audio, width, ops)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.kernels.decode_attention import Steps
+from runtime.kernels.decode_attention import DecodeBatch
 from runtime.kernels.ops import Ops
 from runtime.kernels.persistent_mtp import LayerWeights, MtpWeights
-from runtime.kernels.sampling import Draws
+from runtime.kernels.sampling import SamplingBatch
 from runtime.models.config import SpeechConfig
-from runtime.models.decoder import Batch, Decoder, DenseMlp, Layer
+from runtime.models.decoder import Decoder, DenseMlp, ForwardBatch, Layer
 from runtime.models.weights import Weights
 
 
@@ -21,7 +21,7 @@ class MtpPlan(NamedTuple):
     """Constant for a batch size. The cache is scratch: nothing in it outlives a frame."""
 
     cache: Tensor
-    passes: list[Batch]
+    passes: list[ForwardBatch]
 
 
 class Mtp:
@@ -29,27 +29,31 @@ class Mtp:
         self.ops, self.books = ops, books
         self.decoder = Decoder(weights, "talker.code_predictor.model", config.mtp, ops)
         names = [f"talker.code_predictor.lm_head.{i}.weight" for i in range(config.codebooks - 1)]
-        self.heads = weights.stacked(names, config.mtp_vocab, config.mtp.width).unbind()
+        self.heads = weights.stacked(names, config.mtp_vocab, config.mtp.hidden_size).unbind()
 
     def plans(self, sizes: Sequence[int]) -> dict[int, MtpPlan]:
         cache, table = self.decoder.private_cache(max(sizes), len(self.books))
 
-        def batch(size: int, start: int, rows: int) -> Batch:
+        def batch(size: int, start: int, rows: int) -> ForwardBatch:
             slots, starts = (
                 torch.tensor(ints, dtype=torch.int32).to(table.device) for ints in (range(size), [start] * size)
             )
             rotation = self.decoder.rotary.constant([*range(start, start + rows)] * size)
-            return Batch(decode=(Steps(table, slots, starts, rows), rotation))
+            return ForwardBatch(decode=(DecodeBatch(table, slots, starts, rows), rotation))
 
         later = range(2, len(self.books))
         return {size: MtpPlan(cache, [batch(size, 0, 2), *(batch(size, at, 1) for at in later)]) for size in sizes}
 
-    def __call__(self, state: Tensor, first_code: Tensor, plan: MtpPlan, draws: Draws, codes: Tensor) -> None:
+    def __call__(
+        self, state: Tensor, first_code: Tensor, plan: MtpPlan, sampling_batch: SamplingBatch, codes: Tensor
+    ) -> None:
         """From the Talker's state and its code's embedding, fill codes[:, 1:]."""
         x: Tensor | None = first_code
         for book in range(1, len(self.books)):
             assert x is not None
-            x = self.ops.sample(self.logits(book, state, x, plan), draws, codes[:, book], book, self.books[book])
+            x = self.ops.sample(
+                self.logits(book, state, x, plan), sampling_batch, codes[:, book], book, self.books[book]
+            )
 
     def logits(self, book: int, state: Tensor, code: Tensor, plan: MtpPlan) -> Tensor:
         """One pass, from the embedding of the code before. The first also reads the Talker's state."""

@@ -17,7 +17,7 @@ class Projection:
     def __init__(self, weights: Weights, prefix: str, config: SpeechConfig, thinker_width: int, ops: Ops) -> None:
         self.ops = ops
         self.first = weights.affine(f"{prefix}.linear_fc1", config.projection_width, thinker_width)
-        self.second = weights.affine(f"{prefix}.linear_fc2", config.talker.width, config.projection_width)
+        self.second = weights.affine(f"{prefix}.linear_fc2", config.talker.hidden_size, config.projection_width)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.ops.linear(self.ops.linear(x, *self.first, activation="silu"), *self.second, residual=residual)
@@ -25,7 +25,7 @@ class Projection:
 
 class Talker:
     def __init__(self, weights: Weights, config: SpeechConfig, thinker_width: int, ops: Ops) -> None:
-        self.ops, width = ops, config.talker.width
+        self.ops, width = ops, config.talker.hidden_size
         self.text_projection = Projection(weights, "talker.text_projection", config, thinker_width, ops)
         self.media_projection = Projection(weights, "talker.hidden_projection", config, thinker_width, ops)
         books = {"talker.model.codec_embedding.weight": config.talker_vocab}

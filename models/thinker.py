@@ -8,17 +8,17 @@ from torch import Tensor
 
 from runtime.kernels.ops import Ops
 from runtime.models.config import Config
-from runtime.models.decoder import Batch, Decoder
+from runtime.models.decoder import Decoder, ForwardBatch
 from runtime.models.weights import Weights
 
 
 class Thinker:
     def __init__(self, weights: Weights, config: Config, ops: Ops, *, embedding_only: bool = False) -> None:
         self.ops, self.tap_layer = ops, config.speech.tap_layer if config.speech else None
-        self.embedding = weights.tensor("thinker.model.embed_tokens.weight", config.vocab, config.thinker.width)
+        self.embedding = weights.tensor("thinker.model.embed_tokens.weight", config.vocab, config.thinker.hidden_size)
         if not embedding_only:
             self.decoder = Decoder(weights, "thinker.model", config.thinker, ops)
-            self.head = weights.tensor("thinker.lm_head.weight", config.vocab, config.thinker.width)
+            self.head = weights.tensor("thinker.lm_head.weight", config.vocab, config.thinker.hidden_size)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding.index_select(0, tokens)
@@ -27,7 +27,7 @@ class Thinker:
         self,
         x: Tensor,
         cache: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
         keep: Tensor | None = None,
         deepstack: Sequence[Tensor] = (),
         on_tap: Callable[[Tensor], None] | None = None,

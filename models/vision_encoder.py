@@ -25,12 +25,12 @@ _linear = linear.reference
 def _block(weights: Weights, prefix: str, config: VisionConfig, ops: Ops) -> EncoderBlock:
     return EncoderBlock(
         ops,
-        attention_norm=weights.layer_norm(f"{prefix}.norm1", config.width, _EPS),
-        qkv=weights.affine(f"{prefix}.attn.qkv", 3 * config.width, config.width),
-        output=weights.affine(f"{prefix}.attn.proj", config.width, config.width),
-        mlp_norm=weights.layer_norm(f"{prefix}.norm2", config.width, _EPS),
-        widen=weights.affine(f"{prefix}.mlp.linear_fc1", config.mlp_width, config.width),
-        narrow=weights.affine(f"{prefix}.mlp.linear_fc2", config.width, config.mlp_width),
+        attention_norm=weights.layer_norm(f"{prefix}.norm1", config.hidden_size, _EPS),
+        qkv=weights.affine(f"{prefix}.attn.qkv", 3 * config.hidden_size, config.hidden_size),
+        output=weights.affine(f"{prefix}.attn.proj", config.hidden_size, config.hidden_size),
+        mlp_norm=weights.layer_norm(f"{prefix}.norm2", config.hidden_size, _EPS),
+        widen=weights.affine(f"{prefix}.mlp.linear_fc1", config.intermediate_size, config.hidden_size),
+        narrow=weights.affine(f"{prefix}.mlp.linear_fc2", config.hidden_size, config.intermediate_size),
         activation="gelu_tanh",
     )
 
@@ -51,7 +51,11 @@ class Merger:
 class VisionEncoder:
     def __init__(self, weights: Weights, config: VisionConfig, out_width: int, ops: Ops) -> None:
         self.ops, self.config = ops, config
-        width, joined, size = config.width, config.width * config.merge**2, config.width // config.heads
+        width, joined, size = (
+            config.hidden_size,
+            config.hidden_size * config.merge**2,
+            config.hidden_size // config.heads,
+        )
         kernel = weights.allocate(width, config.patch_frames, config.patch, config.patch, 3)
         weights.bind(f"{_PREFIX}.patch_embed.proj.weight", kernel.permute(0, 4, 1, 2, 3))
         bias = weights.tensor(f"{_PREFIX}.patch_embed.proj.bias", width)

@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from runtime.errors import BusyError, EngineError, InputError
-from runtime.live.events import (
+from runtime.features.live.events import (
     CallEvent,
     Failed,
     Interrupted,
@@ -17,14 +17,14 @@ from runtime.live.events import (
     TurnCommitted,
     TurnTranscribed,
 )
+from runtime.features.transcribe.transcript import Segment, Transcript
 from runtime.models.config import CheckpointError
-from runtime.transcription.transcript import Segment, Transcript
 from runtime.types import AudioChunk, Event, Logprob, ReasoningDelta, Reply, TextDelta, Timings, ToolCall, Usage
 
 if TYPE_CHECKING:
     from runtime.engine.memory import WontFitError
-    from runtime.events import Events
-    from runtime.live.call import Call
+    from runtime.features.events import Events
+    from runtime.features.live.call import Call
     from runtime.omni import Omni
 
 __all__ = [
@@ -60,8 +60,8 @@ __all__ = [
 
 # torch takes seconds to import, and `omni --help` should not wait for it.
 _DEFERRED = {
-    "Call": "runtime.live.call",
-    "Events": "runtime.events",
+    "Call": "runtime.features.live.call",
+    "Events": "runtime.features.events",
     "Omni": "runtime.omni",
     "WontFitError": "runtime.engine.memory",
 }

@@ -2,16 +2,17 @@
 
 import enum
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-RUNS: int
-LANES: int
+MAX_CHUNKS: int
+HOST_BUFFER_COUNT: int
 TOP_SCORES: int
 THINK_WORDS: int
 
-class Field(enum.IntEnum):
+class PlanField(enum.IntEnum):
     SLOT = ...
     INDEX = ...
     POSITION = ...
@@ -24,7 +25,7 @@ class Field(enum.IntEnum):
     PARITY = ...
     END = ...
 
-class Kind(enum.Enum):
+class StepKind(enum.Enum):
     THINK = ...
     TALK = ...
     VOCODE = ...
@@ -32,7 +33,7 @@ class Kind(enum.Enum):
     STAGE = ...
     SCORE = ...
 
-class Feed(enum.Enum):
+class TextFeed(enum.Enum):
     THROUGH = ...
     THROUGH_SHORT = ...
     HOST = ...
@@ -46,37 +47,95 @@ class Ending(enum.Enum):
     TIMED_OUT = ...
     FAILED = ...
 
-class _Record:
-    """Built from its fields as keyword arguments."""
+class Priority(enum.Enum):
+    REALTIME = ...
+    INTERACTIVE = ...
+    OFFLINE = ...
+    BACKGROUND = ...
 
-    def __init__(self, **fields: object) -> None: ...
-
-class Limits(_Record):
+@dataclass(kw_only=True)
+class EngineLimits:
     slots: int
+    waiting: int
+    page_size: int
     table_width: int
     thinker_pages: int
-    talker_pages: int
     lone_chunk: int
+    shared_chunk: int
     packet_frames: int
     vocode_frames: int
-    codebooks: int
-    columns: int
-    plan_words: int
-    result_words: int
+    text_end: int
+    text_pad: int
+    talker_pages: int = ...
+    codebooks: int = ...
+    codec_end: int = ...
+    frame_samples: int = ...
+    sample_rate: int = ...
+    trimmed_samples: int = ...
+    @property
+    def columns(self) -> int: ...
+    @property
+    def plan_words(self) -> int: ...
+    @property
+    def result_words(self) -> int: ...
 
-class Job(_Record): ...
-class Order(_Record): ...
-class Program(_Record): ...
-class Lane(_Record): ...
+@dataclass(kw_only=True)
+class SequenceSpec:
+    prompt_rows: int
+    keys: bytes
+    first_position: float
+    second_position: float
+    min_tokens: int
+    max_tokens: int
 
-class Shape(_Record):
-    kind: Kind
-    rows: int
-    thinker_rows: int
-    talker_rows: int
-    frames: int
+@dataclass(kw_only=True)
+class RequestSpec:
+    id: int
+    seed: int
+    priority: Priority
+    held: bool
+    encode_only: bool
+    timeout: float
+    thinker: SequenceSpec = ...
+    end_tokens: Sequence[int] = ...
+    scored: bool = ...
+    talker: SequenceSpec = ...
+    feed: TextFeed = ...
+    capped: bool = ...
+    media_begin: int = ...
+    media_end: int = ...
 
-class Run:
+@dataclass(kw_only=True, frozen=True)
+class StepShape:
+    kind: StepKind
+    rows: int = ...
+    thinker_rows: int = ...
+    talker_rows: int = ...
+    frames: int = ...
+
+@dataclass(kw_only=True)
+class CapturedStep:
+    shape: StepShape
+    graph: int
+
+@dataclass(kw_only=True)
+class HostBuffers:
+    plan: int
+    results: int
+    event: int
+
+class PlaybackClock:
+    """A player that starts on the first packet. Times are seconds on any one clock."""
+
+    @property
+    def received(self) -> float: ...
+    @property
+    def gaps(self) -> float: ...
+    def add(self, seconds: float, now: float, /) -> None: ...
+    def in_hand(self, now: float, /) -> float: ...
+    def played(self, now: float, /) -> float: ...
+
+class PrefillChunk:
     id: int
     slot: int
     start: int
@@ -87,15 +146,15 @@ class Run:
     codes: NDArray[np.int32]
 
 class Step:
-    shape: Shape
-    thinker_runs: list[Run]
-    talker_runs: list[Run]
+    shape: StepShape
+    thinker_chunks: list[PrefillChunk]
+    talker_chunks: list[PrefillChunk]
 
 class HostWork:
     step: Step | None
     departed: list[int]
 
-class Moments:
+class Timestamps:
     admitted: float | None
     encoded: float | None
     first_token: float | None
@@ -103,63 +162,63 @@ class Moments:
     first_frame: float | None
     first_audio: float | None
 
-class Summary:
+class RequestSummary:
     ending: Ending
-    moments: Moments
+    timestamps: Timestamps
     cached_tokens: int
     codes: NDArray[np.int32]
     finished: float
     dry_seconds: float
 
-class News:
+class OutputBatch:
     tokens: list[int]
     scores: list[NDArray[np.int32]]
     text_ended: bool
     packets: list[NDArray[np.float32]]
-    summary: Summary | None
+    summary: RequestSummary | None
 
-class Census:
+class EngineStats:
     running: int
     waiting: int
-    paused: int
+    preempted: int
     free_slots: int
-    pauses: int
+    preemptions: int
     thinker_pages_held: int
     thinker_pages_cached: int
     talker_pages_held: int
     talker_pages_cached: int
 
-class Output:
+class OutputQueue:
     def fileno(self) -> int: ...
-    def take(self) -> News: ...
+    def take(self) -> OutputBatch: ...
 
 class Driver:
     def __init__(self, library: str, stream: int, /) -> None: ...
     def ignore_other_threads_captures(self) -> None: ...
 
-class Device:
+class Executor:
     def __init__(
         self,
-        limits: Limits,
-        programs: Sequence[Program],
-        callback: Callable[[Shape], None],
+        limits: EngineLimits,
+        captured_steps: Sequence[CapturedStep],
+        callback: Callable[[StepShape], None],
         plan: int,
         results: int,
-        lanes: Sequence[Lane],
+        host_buffers: Sequence[HostBuffers],
         driver: Driver | None,
         /,
     ) -> None: ...
 
-class Loop:
-    def __init__(self, limits: Limits, /) -> None: ...
-    def submit(self, order: Order, /) -> Output | None: ...
+class StepLoop:
+    def __init__(self, limits: EngineLimits, /) -> None: ...
+    def submit(self, spec: RequestSpec, /) -> OutputQueue | None: ...
     def cancel(self, request: int, /) -> None: ...
     def release(self, request: int, /) -> None: ...
     def stop_text(self, request: int, /) -> None: ...
     def say(self, request: int, tokens: Sequence[int], close: bool, /) -> None: ...
-    def census(self) -> Census: ...
+    def stats(self) -> EngineStats: ...
     def await_host_work(self) -> HostWork | None: ...
     def host_done(self, encoded_end: int | None, /) -> None: ...
-    def run(self, device: Device, /) -> None: ...
+    def run(self, device: Executor, /) -> None: ...
     def stop(self) -> None: ...
     def abandon(self) -> None: ...

@@ -13,27 +13,27 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from runtime import generate, loading
-from runtime._core import Census
-from runtime.engine import stream as streams
+from runtime._core import EngineStats, Priority
+from runtime.engine import device as streams
 from runtime.engine.engine import Engine
 from runtime.engine.memory import Capacity, MemoryPlan, WontFitError, memory_of
 from runtime.errors import InputError
-from runtime.events import Events
+from runtime.features import chat, generate, speak
+from runtime.features.events import Events
+from runtime.features.live.call import Call
+from runtime.features.output_processor import PreparedRequest
+from runtime.features.transcribe import transcriber
+from runtime.features.transcribe.transcript import Segment, Transcript
 from runtime.inputs.options import InputOptions, audio_output_enabled
 from runtime.inputs.prepare import Messages, Preparer
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.kernels.ops import TritonOps
-from runtime.kernels.packed import Kind
-from runtime.live.call import Call
-from runtime.loading import DeviceLike, Kernels, Startup
+from runtime.kernels.packed import QuantKind
+from runtime.loading import source as loading
+from runtime.loading.source import DeviceLike, Kernels, Startup
 from runtime.models.config import Config
 from runtime.models.model import Model
 from runtime.options import Options, check_names, split_options
-from runtime.reply import answering, speaking
-from runtime.reply.reading import Request
-from runtime.transcription import transcriber
-from runtime.transcription.transcript import Segment, Transcript
 from runtime.types import Event, Reply, Usage
 
 # transformers' choices all compute the same attention, which our kernels do too.
@@ -68,8 +68,8 @@ class Omni:
         cache_tokens: int | None = None,
         enable_audio_output: bool | None = None,
         speech_only: bool = False,
-        quantize: Kind | None = None,
-        quantize_talker: Kind | None = None,
+        quantize: QuantKind | None = None,
+        quantize_talker: QuantKind | None = None,
         adapter: str | os.PathLike[str] | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
         revision: str | None = None,
@@ -85,7 +85,7 @@ class Omni:
         chosen_dtype = loading.choose_dtype(dtype or torch_dtype, chosen_device)
         ops = loading.choose_ops(kernels, chosen_device)
         capacity = Capacity(max_context, max_streams, max_waiting, cache_tokens)
-        source = loading.Source.find(
+        source = loading.ModelSource.find(
             os.fspath(model),
             revision,
             quantize=quantize,
@@ -98,7 +98,7 @@ class Omni:
         if not enable_audio_output:
             source = source.without_speech()
         if speech_only:
-            source, capacity = source.only_speech(), replace(capacity, max_context=min(max_context, speaking.CONTEXT))
+            source, capacity = source.only_speech(), replace(capacity, max_context=min(max_context, speak.CONTEXT))
         memory, words = source.plan(chosen_device, chosen_dtype, capacity), source.tokenizer()
         startup.finished("plan and tokenizer")
         return cls(source.load(chosen_device, chosen_dtype, ops, startup), words, capacity, memory, startup)
@@ -159,35 +159,37 @@ class Omni:
     def chat(self, messages: Messages, **options: Any) -> Reply:
         """The whole reply. See `Options` and `InputOptions` for the keyword arguments."""
         request = self._prepare(messages, options)
-        return answering.answer(self._engine.submit, replace(request, task=replace(request.task, played=False))).reply()
+        return chat.answer(
+            self._engine.submit, replace(request, task=replace(request.task, priority=Priority.INTERACTIVE))
+        ).reply()
 
     def stream(self, messages: Messages, **options: Any) -> Events:
         """Text and audio as they are made, and last the Reply."""
-        return answering.answer(self._engine.submit, self._prepare(messages, options))
+        return chat.answer(self._engine.submit, self._prepare(messages, options))
 
     async def astream(self, messages: Messages, **options: Any) -> AsyncGenerator[Event, None]:
         """`stream` for an event loop. Media are decoded on another thread."""
-        with answering.answer(self._engine.submit, await asyncio.to_thread(self._prepare, messages, options)) as events:
+        with chat.answer(self._engine.submit, await asyncio.to_thread(self._prepare, messages, options)) as events:
             async for event in events:
                 yield event
 
     def speak(
-        self, text: str | Iterable[str] | AsyncIterable[str], *, instruction: str = speaking.INSTRUCTION, **options: Any
+        self, text: str | Iterable[str] | AsyncIterable[str], *, instruction: str = speak.INSTRUCTION, **options: Any
     ) -> Events:
         """Say a string, or text that is still arriving, word for word. It returns at once, so event loops may call it.
 
         The Talker sees `instruction` as the user's turn. The options are those of `chat` that bear on speech.
         """
         began = time.monotonic()
-        check_names(options, speaking.OPTIONS)
+        check_names(options, speak.OPTIONS)
         chosen = Options(**options)
         if chosen.speech(self.config) is None:
             raise InputError("speak needs a voice, and a model that has its Talker")
         if not isinstance(instruction, str):
             raise InputError(f"instruction must be a string, not a {type(instruction).__name__}")
         prompt, usage = self._preparer.prepare(instruction, InputOptions())
-        request = Request(chosen.task(self.config, prompt), chosen, usage, self.tokenizer, began)
-        return speaking.speak(self._engine, request, text)
+        request = PreparedRequest(chosen.task(self.config, prompt), chosen, usage, self.tokenizer, began)
+        return speak.speak(self._engine, request, text)
 
     def transcribe(
         self,
@@ -221,10 +223,10 @@ class Omni:
         chosen, input_options = split_options(options)
         return self._preparer.count(messages, input_options, tools=chosen.tools)
 
-    def health(self) -> Census:
+    def health(self) -> EngineStats:
         """Requests, slots and pages in use. Raises EngineError if the engine has failed or is closed."""
         self._engine.check()
-        return self._engine.census()
+        return self._engine.stats()
 
     def close(self) -> None:
         """Stop the engine and free its memory. Requests that are still live raise EngineError."""
@@ -240,10 +242,10 @@ class Omni:
         if self.speech_only:
             raise InputError("this model was loaded with speech_only, so it can only speak given text")
 
-    def _prepare(self, messages: Messages, given: dict[str, Any]) -> Request:
+    def _prepare(self, messages: Messages, given: dict[str, Any]) -> PreparedRequest:
         began = time.monotonic()
         self._check_thinker()
         options, input_options = split_options(given)
         options.speech(self.config)  # an unknown voice is refused before any media are decoded
         prompt, usage = self._preparer.prepare(messages, input_options, tools=options.tools)
-        return Request(options.task(self.config, prompt), options, usage, self.tokenizer, began)
+        return PreparedRequest(options.task(self.config, prompt), options, usage, self.tokenizer, began)

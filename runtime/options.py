@@ -12,16 +12,16 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from runtime._core import TOP_SCORES
-from runtime.engine.task import SpeechTask, Task, TextTask
+from runtime.engine.request import SpeechTask, Task, TextTask
 from runtime.errors import InputError
 from runtime.inputs.messages import Tools
 from runtime.inputs.options import InputOptions
-from runtime.kernels.sampling import Settings
+from runtime.kernels.sampling import SamplingParams
 from runtime.models.config import Config, SpeechConfig
 from runtime.prompt import Prompt
 
 DEFAULT_VOICE = "ethan"
-TALKER_SAMPLING = Settings(temperature=0.9, top_k=50, top_p=1.0, repetition_penalty=1.05)
+TALKER_SAMPLING = SamplingParams(temperature=0.9, top_k=50, top_p=1.0, repetition_penalty=1.05)
 UNLIMITED = 1 << 30  # the context is the limit
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
 
@@ -60,17 +60,17 @@ def check_range(name: str, value: Any, rule: str | None = None) -> None:
         raise InputError(f"{name} must be a {word} from {least:,} to {most:,}, not {value!r}")
 
 
-def sampling_with(defaults: Settings, **chosen: Any) -> Settings:
+def sampling_with(defaults: SamplingParams, **chosen: Any) -> SamplingParams:
     settings = defaults._replace(**{name: value for name, value in chosen.items() if value is not None})
     # Colder than this, scores would overflow, and the draw is the greedy one anyway.
     greedy = settings.temperature < 1e-5 or settings.top_p == 0
     return settings._replace(temperature=0.0 if greedy else settings.temperature, top_k=max(0, settings.top_k))
 
 
-def checkpoint_sampling(config: Config) -> Settings:
+def checkpoint_sampling(config: Config) -> SamplingParams:
     """Instruct's text is greedy; the Thinking and Captioner checkpoints sample."""
     stated = {name: config.generation.get(name) for name in ("temperature", "top_k", "top_p", "repetition_penalty")}
-    settings = sampling_with(Settings(temperature=1.0), **stated)
+    settings = sampling_with(SamplingParams(temperature=1.0), **stated)
     return settings if config.generation.get("do_sample") else settings._replace(temperature=0.0)
 
 
@@ -127,7 +127,7 @@ class Options:
 
     def task(self, config: Config, prompt: Prompt) -> Task:
         sampling = sampling_with(
-            checkpoint_sampling(config), **{name: getattr(self, name) for name in Settings._fields}
+            checkpoint_sampling(config), **{name: getattr(self, name) for name in SamplingParams._fields}
         )
         max_tokens = self.max_tokens or config.generation.get("max_new_tokens") or UNLIMITED
         text = TextTask(sampling, (config.tokens.im_end,), max_tokens, self.min_tokens or 0, self.logprobs is not None)
@@ -140,7 +140,7 @@ class Options:
                 raise InputError("speech_filter needs a voice, and this reply has none")
             return None
         speech, voice = find_voice(config, DEFAULT_VOICE if self.voice == "auto" else self.voice)
-        chosen = {name: getattr(self, f"talker_{name}", None) for name in Settings._fields}
+        chosen = {name: getattr(self, f"talker_{name}", None) for name in SamplingParams._fields}
         rate = speech.code2wav.sample_rate / speech.code2wav.frame_samples
         most = UNLIMITED if self.max_audio_seconds is None else max(1, int(self.max_audio_seconds * rate + 1e-6))
         least = math.ceil((self.min_audio_seconds or 0) * rate - 1e-6)

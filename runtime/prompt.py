@@ -13,7 +13,7 @@ Chains = dict[str, tuple[NDArray[np.int32], NDArray[np.int32]]]
 
 
 @dataclass(frozen=True, eq=False)
-class Sound:
+class AudioInput:
     """A clip or a soundtrack, or the features of some whole blocks of one."""
 
     data: torch.Tensor  # float32: mono samples [n], or the processor's log-mel features [frames, bins]
@@ -22,7 +22,7 @@ class Sound:
 
 
 @dataclass(eq=False)
-class Kept:
+class EncoderOutput:
     """Where the encoder leaves its rows, on the device, for a prompt that is still to come."""
 
     rows: torch.Tensor | None = None
@@ -33,7 +33,7 @@ class Kept:
 
 
 @dataclass(frozen=True, eq=False)
-class Sight:
+class VisualInput:
     """A picture or a video's frames."""
 
     # uint8 RGB [frames, height, width, 3], contiguous, with one frame for a picture,
@@ -41,14 +41,14 @@ class Sight:
     data: torch.Tensor
     grid: tuple[int, int, int]  # t, h, w in patches
     key: bytes
-    kept: Kept | None = None  # for a single step of the grid
+    kept: EncoderOutput | None = None  # for a single step of the grid
 
 
 @dataclass(frozen=True, eq=False)
 class Span:
     """Where a medium's encoder rows go. A video with sound has two spans, whose rows interleave."""
 
-    medium: Sound | Sight
+    medium: AudioInput | VisualInput
     rows: NDArray[np.int64]  # ascending indexes into the prompt, one for each encoder row
 
 

@@ -12,12 +12,12 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime.errors import InterpreterError
 
+from bench.support import checkpoint
+from bench.support.checkpoint import picture, sound, turn, video
+from bench.support.poison import PoisonedMemory
+from bench.support.replay import CaptureError, RecordedGraph
+from runtime.loading.presets import preset_config, preset_json
 from runtime.models.mel import LogMel
-from runtime.models.presets import preset_config, preset_json
-from tests.support import checkpoint
-from tests.support.checkpoint import picture, sound, turn, video
-from tests.support.poison import PoisonedMemory
-from tests.support.replay import CaptureError, RecordedGraph
 
 
 @triton.jit

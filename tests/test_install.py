@@ -16,9 +16,9 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from bench.support import media, speech
+from bench.support.serving import serving
 from tests.server.asking import decoded
-from tests.server.running import serving
-from tests.support import media, speech
 
 ROOT = Path(__file__).parents[1]
 MODEL = ("--model", "random:tiny", "--device", "cpu")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support import models
-from tests.support.checkpoint import picture, processor_inputs, sound, turn, video
+from bench.support import models
+from bench.support.checkpoint import picture, processor_inputs, sound, turn, video
 
 CONVERSATIONS = {
     "text": [turn("user", "Name three rivers.")],

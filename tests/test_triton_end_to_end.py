@@ -1,7 +1,7 @@
 """The tuned path end to end: Triton kernels in the interpreter, recorded graphs, and the core's own launches."""
 
-from tests.support import models, native
-from tests.support.checkpoint import processor_inputs, turn, video
+from bench.support import models, native
+from bench.support.checkpoint import processor_inputs, turn, video
 
 
 def test_graph_replay_of_triton_kernels_matches_transformers():

@@ -15,7 +15,7 @@ from runtime.doctor import timing
 from runtime.doctor.catalogue import catalogue
 from runtime.engine.timing import Replay
 from runtime.kernels.ops import TritonOps
-from runtime.models.presets import preset_config
+from runtime.loading.presets import preset_config
 
 CASES = catalogue(preset_config("random:30b"))
 

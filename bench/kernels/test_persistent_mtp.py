@@ -20,7 +20,7 @@ def test_persistent_mtp(
     pytest.importorskip("cupy")
     paths = full_size_paths(device, torch.bfloat16)
     weights = paths.mtp.kernel_weights()
-    grid = Grid.on(hardware.card_of(device), len(weights.final_gain))
+    grid = Grid.on(hardware.device_info(device), len(weights.final_gain))
     trial = benchmark.pedantic(paths.trial, (PersistentMtp(Operands(weights, streams, grid)),))
     assert not trial.fault
     sides = results[f"persistent_mtp {streams}"]

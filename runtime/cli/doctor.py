@@ -15,15 +15,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from runtime import loading
     from runtime.doctor import fit, media, report
     from runtime.doctor.catalogue import catalogue
     from runtime.engine.memory import Capacity
     from runtime.kernels.ops import TritonOps
+    from runtime.loading import source as loading
 
     device = loading.choose_device(arguments.device)
     dtype, ops = loading.choose_dtype(arguments.dtype, device), loading.choose_ops(arguments.kernels or "auto", device)
-    source = loading.Source.find(arguments.model, arguments.revision, **shared.given(arguments, shared.WEIGHT_OPTIONS))
+    source = loading.ModelSource.find(
+        arguments.model, arguments.revision, **shared.given(arguments, shared.WEIGHT_OPTIONS)
+    )
     capacity = Capacity(**shared.given(arguments, Capacity.__dataclass_fields__))
     if arguments.memory is not None:
         return int(not fit.show_for_card(source, capacity, arguments.memory))

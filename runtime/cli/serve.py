@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
     chosen = shared.given(arguments, (field.name for field in fields(Settings) if field.name in arguments))
     settings = Settings.serving(arguments.model, **chosen)
     try:
-        from runtime.server.listening import bind, serve
+        from runtime.server.startup import bind, serve
     except ModuleNotFoundError as error:
         raise OSError(f"{error}: install the server extra, with pip install '.[server]' in a checkout") from None
 

@@ -19,10 +19,10 @@ def run(arguments: argparse.Namespace) -> None:
     from runtime.engine.memory import Capacity
     from runtime.inputs.prepare import InputOptions, Preparer
     from runtime.inputs.report import describe
-    from runtime.loading import Source
+    from runtime.loading.source import ModelSource
 
     source, capacity = (
-        Source.find(arguments.model, arguments.revision),
+        ModelSource.find(arguments.model, arguments.revision),
         Capacity(**shared.given(arguments, ["max_context"])),
     )
     messages = [*shared.opening_messages(arguments), shared.user_message(arguments.media, shared.text_of(arguments))]

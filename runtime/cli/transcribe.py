@@ -8,7 +8,7 @@ import time
 import warnings
 
 from runtime.cli import arguments as shared
-from runtime.transcription.transcript import FORMATS
+from runtime.features.transcribe.transcript import FORMATS
 
 _OPTIONS = ("language", "translate_to", "prompt", "max_segment_seconds")
 

@@ -17,14 +17,14 @@ from torch.utils._pytree import tree_leaves
 from runtime.kernels import sampling
 from runtime.kernels.attention import PAGE_SIZE
 from runtime.kernels.causal_conv import Conv
-from runtime.kernels.decode_attention import Steps
+from runtime.kernels.decode_attention import DecodeBatch
 from runtime.kernels.history import History, Packets
 from runtime.kernels.linear import Activation
 from runtime.kernels.norm import Norm
 from runtime.kernels.ops import Ops
 from runtime.kernels.packed import Matrix, Packed, Scheme
 from runtime.kernels.patch_embed import PatchWeights
-from runtime.kernels.prefill_attention import Runs
+from runtime.kernels.prefill_attention import PrefillBatch
 from runtime.kernels.rope import Heads, Rotation
 from runtime.kernels.router import Routing
 from runtime.models.config import DecoderConfig, VisionConfig
@@ -102,8 +102,8 @@ def linear(
 
 def experts(make: Inputs, config: DecoderConfig, tokens: int, unused: int = 0, scheme: Scheme | None = None) -> Call:
     """No token picks the first `unused` experts."""
-    inner, width = config.mlp_width, config.width
-    shared = math.ceil(config.shared_width / inner)
+    inner, width = config.intermediate_size, config.hidden_size
+    shared = math.ceil(config.shared_intermediate_size / inner)
     routing = Routing(config.experts, config.experts_per_token, shared, config.normalize_routing)
     x, logits = make.values(tokens, width, spread=0.1), make.wide(tokens, config.experts + (shared > 0))
     logits[:, :unused] -= 20
@@ -128,9 +128,9 @@ def _packed(make: Inputs, heads: Heads, rows: int) -> tuple[Tensor, Rotation]:
 
 
 def _paged(make: Inputs, config: DecoderConfig, slots: int, width: int) -> tuple[Heads, Tensor, Tensor]:
-    gains = make.values(2, config.head_size, spread=0.2, mean=1) if config.head_norms else None
-    cache = make.values(2, slots * width * PAGE_SIZE, config.kv_heads, config.head_size)
-    heads = Heads(config.heads, config.kv_heads, config.head_size, gains, config.eps)
+    gains = make.values(2, config.head_dim, spread=0.2, mean=1) if config.head_norms else None
+    cache = make.values(2, slots * width * PAGE_SIZE, config.kv_heads, config.head_dim)
+    heads = Heads(config.heads, config.kv_heads, config.head_dim, gains, config.eps)
     return heads, cache, make.shuffled(slots * width).view(slots, width)
 
 
@@ -143,7 +143,7 @@ def decode_attention(make: Inputs, config: DecoderConfig, cached: Sequence[int],
     seen = [min(length, config.window or length) + rows for length in cached]
     heads, cache, table = _paged(make, config, len(cached), math.ceil(max(seen) / PAGE_SIZE))
     qkv, rotation = _packed(make, heads, len(cached) * rows)
-    steps = Steps(table, make.shuffled(len(cached)), make.ints(cached), rows, config.window)
+    steps = DecodeBatch(table, make.shuffled(len(cached)), make.ints(cached), rows, config.window)
     size, flops = sum(seen) * cache[:, 0].nbytes, 4 * sum(seen) * rows * heads.queries * heads.size
     results = qkv[:, : heads.queries * heads.size], cache
     return Call("decode_attention", (qkv, rotation, heads, cache, steps), size, flops, changed=results)
@@ -154,14 +154,14 @@ def prefill_attention(
 ) -> Call:
     """Each span is the positions already cached and the new rows."""
     heads, cache, table = _paged(make, config, len(spans), math.ceil(max(map(sum, spans)) / PAGE_SIZE))
-    runs, cells, first, pairs = [], [], 0, 0
+    runs, kv_slots, first, pairs = [], [], 0, 0
     for slot, (cached, rows) in enumerate(spans):
         index = torch.arange(cached, cached + rows, device=make.device)
-        cells.append(table[slot, index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE)
+        kv_slots.append(table[slot, index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE)
         runs.append([slot, cached, first, rows])
         first, pairs = first + rows, pairs + rows * cached + rows * (rows + 1) // 2
     qkv, rotation = _packed(make, heads, first)
-    plan = Runs(table, make.ints(runs), torch.cat(cells).int(), runs if eager else None)
+    plan = PrefillBatch(table, make.ints(runs), torch.cat(kv_slots).int(), runs if eager else None)
     flops = 4 * pairs * heads.queries * heads.size
     return Call("prefill_attention", (qkv, rotation, heads, cache, plan), 2 * qkv.nbytes, flops, changed=(qkv, cache))
 
@@ -179,13 +179,15 @@ def patch_embed(
     """Height and width are in patches."""
     grid, depth = (math.ceil(frames / config.patch_frames), height, width), 3 * config.patch_frames * config.patch**2
     pixels = make.below(256, frames, height * config.patch, width * config.patch, 3).to(torch.uint8)
-    weight = make.weight(config.width, config.patch_frames, config.patch, config.patch, 3, depth=depth)
-    table = make.values(config.table_side**2, config.width)
-    weights = PatchWeights(weight, make.values(config.width), table, config.merge, config.pixel_mean, config.pixel_std)
+    weight = make.weight(config.hidden_size, config.patch_frames, config.patch, config.patch, 3, depth=depth)
+    table = make.values(config.table_side**2, config.hidden_size)
+    weights = PatchWeights(
+        weight, make.values(config.hidden_size), table, config.merge, config.pixel_mean, config.pixel_std
+    )
     rows = math.prod(grid)
     size = pixels.nbytes + weight.nbytes + rows * table[0].nbytes
     source = make.values(rows, depth) if floats else pixels
-    return Call("patch_embed", (source, grid, weights), size, 2 * rows * depth * config.width)
+    return Call("patch_embed", (source, grid, weights), size, 2 * rows * depth * config.hidden_size)
 
 
 def _streams(
@@ -233,16 +235,18 @@ def embedding(make: Inputs, rows: int, books: int, codes: int, width: int) -> Ca
     )
 
 
-def sample(make: Inputs, vocab: int, settings: Sequence[sampling.Settings], width: int = 0) -> Call:
+def sample(make: Inputs, vocab: int, settings: Sequence[sampling.SamplingParams], width: int = 0) -> Call:
     """One row for each of `settings`. With a `width`, the drawn ids are embedded too."""
     rows, logits = len(settings), 3 * make.wide(len(settings), vocab)
     marks = make.below(4 * sampling.DRAWN, rows, vocab) * (make.below(4, rows, vocab) == 0)
     table = torch.tensor(settings, dtype=torch.float32, device=make.device)
-    draws = sampling.Draws(table, marks, make.shuffled(rows), make.below(1 << 30, rows) * -2, make.below(2, rows))
+    sampling_batch = sampling.SamplingBatch(
+        table, marks, make.shuffled(rows), make.below(1 << 30, rows) * -2, make.below(2, rows)
+    )
     out = make.below(1, rows)
     return Call(
         "sample",
-        (logits, draws, out, 3, make.values(vocab, width) if width else None),
+        (logits, sampling_batch, out, 3, make.values(vocab, width) if width else None),
         2 * logits.nbytes,
         changed=(out, marks),
     )

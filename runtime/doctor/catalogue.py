@@ -12,7 +12,7 @@ from runtime.engine import sizes
 from runtime.engine.mtp_choice import MTP_SAMPLING
 from runtime.kernels.packed import SCHEMES
 from runtime.kernels.rope import Heads
-from runtime.kernels.sampling import Settings
+from runtime.kernels.sampling import SamplingParams
 from runtime.models.code2wav import DILATIONS, KERNEL_SIZE
 from runtime.models.config import Config, DecoderConfig, SpeechConfig
 
@@ -32,17 +32,17 @@ def catalogue(config: Config, *, batches: bool = False) -> dict[str, Case]:
 def _layer(
     name: str, config: DecoderConfig, batches: tuple[int, ...], cached: int, prompts: tuple[int, ...] = ()
 ) -> Cases:
-    width, attended = config.width, config.heads * config.head_size
-    packed = attended + 2 * config.kv_heads * config.head_size
+    width, attended = config.hidden_size, config.heads * config.head_dim
+    packed = attended + 2 * config.kv_heads * config.head_dim
     for rows in batches + prompts[:1]:
         linear = partial(calls.linear, rows=rows)
         yield f"{name} qkv x{rows}", partial(linear, columns=packed, depth=width, parts="norm")
         yield f"{name} output x{rows}", partial(linear, columns=width, depth=attended, parts="residual")
         if config.experts:
-            columns = config.experts + bool(config.shared_width)
+            columns = config.experts + bool(config.shared_intermediate_size)
             yield f"{name} router x{rows}", partial(linear, columns=columns, depth=width, parts="norm wide")
         else:
-            inner = config.mlp_width
+            inner = config.intermediate_size
             yield (
                 f"{name} up x{rows}",
                 partial(linear, columns=2 * inner, depth=width, parts="norm", activation="swiglu"),
@@ -61,22 +61,24 @@ def _layer(
 def _thinker(config: Config, batches: tuple[int, ...]) -> Cases:
     yield from _layer("thinker", config.thinker, batches, 1024, (96, 512, sizes.SHARED_CHUNK, sizes.LONE_CHUNK))
     for rows in batches:
-        head = partial(calls.linear, rows=rows, columns=config.vocab, depth=config.thinker.width, parts="norm wide")
+        head = partial(
+            calls.linear, rows=rows, columns=config.vocab, depth=config.thinker.hidden_size, parts="norm wide"
+        )
         yield f"thinker head x{rows}", head
-    for name, settings in {"greedy": Settings(), "top-k top-p": Settings(0.6, 20, 0.95)}.items():
+    for name, settings in {"greedy": SamplingParams(), "top-k top-p": SamplingParams(0.6, 20, 0.95)}.items():
         yield f"thinker {name}", partial(calls.sample, vocab=config.vocab, settings=[settings])
-    yield "thinker x96", partial(calls.norm, rows=96, width=config.thinker.width, bias=False)
+    yield "thinker x96", partial(calls.norm, rows=96, width=config.thinker.hidden_size, bias=False)
 
 
 def _quantised(config: DecoderConfig, batches: tuple[int, ...]) -> Cases:
     """The Thinker's products in each format that its widths allow."""
-    width, attended = config.width, config.heads * config.head_size
+    width, attended = config.hidden_size, config.heads * config.head_dim
     shapes = {
-        "qkv": (attended + 2 * config.kv_heads * config.head_size, width, "norm"),
+        "qkv": (attended + 2 * config.kv_heads * config.head_dim, width, "norm"),
         "output": (width, attended, "residual"),
     }
     for kind, scheme in SCHEMES.items():
-        if math.gcd(width, attended, config.mlp_width) % scheme.group:
+        if math.gcd(width, attended, config.intermediate_size) % scheme.group:
             continue
         for rows in (*batches, 32, sizes.SHARED_CHUNK):
             for name, (columns, depth, parts) in shapes.items():
@@ -89,15 +91,18 @@ def _encoders(config: Config) -> Cases:
     audio, vision = config.audio, config.vision
     for chunks in (6, 32):
         rows, window = chunks * audio.chunk_tokens, audio.block_chunks * audio.chunk_tokens
-        attend = partial(calls.window_attention, heads=audio.heads, size=audio.width // audio.heads, rows=rows)
+        attend = partial(calls.window_attention, heads=audio.heads, size=audio.hidden_size // audio.heads, rows=rows)
         yield f"audio {chunks} s", partial(attend, window=window, length=rows - 5)
     linear = partial(calls.linear, rows=6 * audio.chunk_tokens)
-    yield "audio qkv", partial(linear, columns=3 * audio.width, depth=audio.width, parts="bias")
-    yield "audio output", partial(linear, columns=audio.width, depth=audio.width, parts="bias residual")
-    yield "audio up", partial(linear, columns=audio.mlp_width, depth=audio.width, parts="bias", activation="gelu")
-    yield "audio down", partial(linear, columns=audio.width, depth=audio.mlp_width, parts="bias residual")
-    yield "audio", partial(calls.norm, rows=6 * audio.chunk_tokens, width=audio.width, bias=True)
-    size, height, width = vision.width // vision.heads, 24, 46
+    yield "audio qkv", partial(linear, columns=3 * audio.hidden_size, depth=audio.hidden_size, parts="bias")
+    yield "audio output", partial(linear, columns=audio.hidden_size, depth=audio.hidden_size, parts="bias residual")
+    yield (
+        "audio up",
+        partial(linear, columns=audio.intermediate_size, depth=audio.hidden_size, parts="bias", activation="gelu"),
+    )
+    yield "audio down", partial(linear, columns=audio.hidden_size, depth=audio.intermediate_size, parts="bias residual")
+    yield "audio", partial(calls.norm, rows=6 * audio.chunk_tokens, width=audio.hidden_size, bias=True)
+    size, height, width = vision.hidden_size // vision.heads, 24, 46
     for pairs in (1, 7):
         rows = pairs * height * width
         frames = pairs * vision.patch_frames
@@ -113,10 +118,12 @@ def _speech(config: SpeechConfig, batches: tuple[int, ...]) -> Cases:
     yield from _layer("talker", config.talker, batches, 200, (96, sizes.SHARED_CHUNK))
     yield from _layer("mtp", config.mtp, batches, config.codebooks - 1)
     yield from _layer("code2wav", config.code2wav.decoder, batches, 200)
-    yield "mtp", partial(calls.sample, vocab=config.mtp_vocab, settings=[MTP_SAMPLING], width=config.mtp.width)
+    yield "mtp", partial(calls.sample, vocab=config.mtp_vocab, settings=[MTP_SAMPLING], width=config.mtp.hidden_size)
     yield (
         "talker",
-        partial(calls.embedding, rows=1, books=config.codebooks, codes=config.mtp_vocab, width=config.talker.width),
+        partial(
+            calls.embedding, rows=1, books=config.codebooks, codes=config.mtp_vocab, width=config.talker.hidden_size
+        ),
     )
 
 
@@ -125,7 +132,7 @@ def _convolutions(speech: SpeechConfig, packets: tuple[int, ...]) -> Cases:
     for total in packets:
         frames = min(total, sizes.PACKET_FRAMES)
         rate, channels, done = math.prod(config.convnext_strides), config.channels, [5] * (total // frames)
-        width, conv = config.decoder.width, partial(calls.causal_conv, done=done, frames=frames)
+        width, conv = config.decoder.hidden_size, partial(calls.causal_conv, done=done, frames=frames)
         yield (
             f"x{total}",
             partial(calls.depthwise_conv, done=done, frames=frames, rate=rate, taps=KERNEL_SIZE, channels=width),

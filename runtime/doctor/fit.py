@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from runtime.engine.memory import Capacity, Memory, WontFitError, memory_of
-from runtime.loading import Source
+from runtime.loading.source import ModelSource
 
 _CUDA_CONTEXT_MIB = 600
 
@@ -17,15 +17,15 @@ def idle_card(mebibytes: int) -> Memory:
     return Memory(free=(mebibytes - _CUDA_CONTEXT_MIB) << 20, total=mebibytes << 20)
 
 
-def show_for_card(source: Source, capacity: Capacity, mebibytes: int) -> bool:
+def show_for_card(source: ModelSource, capacity: Capacity, mebibytes: int) -> bool:
     return _show(source, capacity, torch.bfloat16, idle_card(mebibytes), fill=True)
 
 
-def show_for_device(source: Source, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> bool:
+def show_for_device(source: ModelSource, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> bool:
     return _show(source, capacity, dtype, memory_of(device), fill=device.type == "cuda")
 
 
-def _show(source: Source, capacity: Capacity, dtype: torch.dtype, memory: Memory, *, fill: bool) -> bool:
+def _show(source: ModelSource, capacity: Capacity, dtype: torch.dtype, memory: Memory, *, fill: bool) -> bool:
     fits = True
     try:
         print(source.footprint(dtype, capacity).plan(memory, fill=fill))

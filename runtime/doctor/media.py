@@ -43,11 +43,11 @@ def _check_speech(name: str) -> None:
 def _check_picture() -> None:
     from PIL import Image
 
-    from runtime.inputs.pictures import Picture
+    from runtime.inputs.images import ImageFile
 
     file = io.BytesIO()
     Image.fromarray(_flat(_GREYS[0])).save(file, "JPEG")
-    _expect_grey(Picture(file.getvalue(), _SIDE**2).pixels(), _GREYS[0])
+    _expect_grey(ImageFile(file.getvalue(), _SIDE**2).pixels(), _GREYS[0])
 
 
 def _check_video() -> None:

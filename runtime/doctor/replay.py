@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from runtime.engine import stream as streams
+from runtime._core import Priority
+from runtime.engine import device as streams
 from runtime.engine.engine import Engine
+from runtime.engine.handle import RequestOutput
 from runtime.engine.memory import Capacity
-from runtime.engine.ticket import Outcome
 from runtime.inputs.prepare import InputOptions, Preparer
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.models.config import Config
@@ -39,7 +40,7 @@ def _requests() -> Iterator[tuple[str, list[dict[str, object]]]]:
     yield "picture", [{"type": "image", "image": random.integers(256, size=(192, 256, 3), dtype=np.uint8)}]
 
 
-def outcomes(model: Model, *, graphs: bool) -> tuple[dict[str, Outcome], str]:
+def outcomes(model: Model, *, graphs: bool) -> tuple[dict[str, RequestOutput], str]:
     """Each request's outcome, and what the engine says of its MTP path."""
     config = model.config
     preparer = Preparer(config, Tokenizer.generated(config), _CAPACITY.max_context)
@@ -49,13 +50,13 @@ def outcomes(model: Model, *, graphs: bool) -> tuple[dict[str, Outcome], str]:
     try:
         for name, parts in _requests():
             prompt, _ = preparer.prepare([{"role": "user", "content": parts}], InputOptions())
-            results[name] = engine.submit(replace(options.task(config, prompt), live=False)).outcome()
-        return results, str(engine.stages.talk.mtp_choice) if engine.stages.talk else ""
+            results[name] = engine.submit(replace(options.task(config, prompt), priority=Priority.OFFLINE)).outcome()
+        return results, str(engine.runner.talk.mtp_choice) if engine.runner.talk else ""
     finally:
         engine.close()
 
 
-def same(first: Outcome, second: Outcome) -> bool:
+def same(first: RequestOutput, second: RequestOutput) -> bool:
     """Bit for bit: both ran the same kernels, and every sum has a fixed order."""
     codes_agree = np.array_equal(first.summary.codes, second.summary.codes)
     return first.tokens == second.tokens and codes_agree and np.array_equal(first.samples, second.samples)

@@ -12,8 +12,8 @@ from runtime.doctor.check import check
 from runtime.doctor.tune import tune
 from runtime.kernels import hardware, tuning
 from runtime.kernels.ops import TritonOps
-from runtime.kernels.tuning import Tiles
-from runtime.models import random_weights
+from runtime.kernels.tuning import LaunchConfig
+from runtime.loading import random_weights
 from runtime.models.config import Config
 from runtime.models.model import Model
 from runtime.models.weights import Weights
@@ -23,7 +23,7 @@ def describe(device: torch.device) -> str:
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "triton"))
     if device.type != "cuda":
         return f"CPU; {versions}"
-    card = hardware.card_of(device)
+    card = hardware.device_info(device)
     return f"{card.name}, sm_{card.capability}, {card.multiprocessors} multiprocessors; {versions}"
 
 
@@ -58,7 +58,7 @@ def check_graphs(config: Config, device: torch.device, dtype: torch.dtype) -> bo
 
 def tune_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dtype) -> bool:
     """Winners are saved after each case, so an interrupted run keeps what it found."""
-    settled: dict[str, Tiles] = {}
+    settled: dict[str, LaunchConfig] = {}
     sound = True
     for name, case in cases.items():
         try:
@@ -70,7 +70,7 @@ def tune_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dtyp
         if tuned is None:
             continue
         settled |= tuned.winners
-        tuning.save(hardware.card_of(device), tuned.winners, tuning.user_cache())
+        tuning.save(hardware.device_info(device), tuned.winners, tuning.user_cache())
         wrong = f"  WRONG with {tuned.wrong}" if tuned.wrong else ""
         print(
             f"  {name:44} {tuned.default_seconds * 1e6:9.1f} -> {tuned.best_seconds * 1e6:9.1f} us{wrong}", flush=True

@@ -15,7 +15,7 @@ from runtime.doctor.check import check, expected_of
 from runtime.engine.timing import Replay
 from runtime.kernels import hardware, tuning
 from runtime.kernels.ops import TritonOps
-from runtime.kernels.tuning import Tiles
+from runtime.kernels.tuning import LaunchConfig
 
 # A candidate must beat the best so far by more than the noise, or the default stays.
 _MARGIN = 0.98
@@ -23,11 +23,11 @@ _MARGIN = 0.98
 
 @dataclass(frozen=True)
 class Tuned:
-    winners: dict[str, Tiles]
+    winners: dict[str, LaunchConfig]
     default_seconds: float
     best_seconds: float
-    wrong: list[Tiles]
-    failed: dict[Tiles, Exception]
+    wrong: list[LaunchConfig]
+    failed: dict[LaunchConfig, Exception]
 
 
 def timer(case: Case, device: torch.device, dtype: torch.dtype) -> Callable[[], float]:
@@ -40,7 +40,7 @@ def timer(case: Case, device: torch.device, dtype: torch.dtype) -> Callable[[], 
     return measure
 
 
-def tune(case: Case, device: torch.device, dtype: torch.dtype, settled: dict[str, Tiles]) -> Tuned | None:
+def tune(case: Case, device: torch.device, dtype: torch.dtype, settled: dict[str, LaunchConfig]) -> Tuned | None:
     """One choice at a time, and only those not yet `settled`. A candidate that gives a wrong result cannot win."""
     expected = expected_of(case, device, dtype)
     with tuning.trial(settled) as first:
@@ -50,8 +50,8 @@ def tune(case: Case, device: torch.device, dtype: torch.dtype, settled: dict[str
         return None
     measure = timer(case, device, dtype)
     winners = {key: offered[0] for key, offered in choices.items()}
-    wrong: list[Tiles] = []
-    failed: dict[Tiles, Exception] = {}
+    wrong: list[LaunchConfig] = []
+    failed: dict[LaunchConfig, Exception] = {}
     with tuning.trial(settled):
         default = best = measure()
     for key, offered in choices.items():

@@ -10,121 +10,147 @@ from functools import partial
 
 import torch
 
-from runtime import _core
-from runtime._core import Kind, Shape
-from runtime.engine import rows
-from runtime.engine.encode import PromptMedia
+from runtime._core import (
+    HOST_BUFFER_COUNT,
+    CapturedStep,
+    EngineStats,
+    Executor,
+    HostBuffers,
+    PrefillChunk,
+    RequestSpec,
+    SequenceSpec,
+    StepKind,
+    StepLoop,
+    StepShape,
+)
+from runtime.engine import prefix_cache
+from runtime.engine.device import Graph, Stream
+from runtime.engine.handle import RequestHandle
 from runtime.engine.memory import Capacity, limits_for
 from runtime.engine.profiling import Ranges
-from runtime.engine.stages import Request, Stages
-from runtime.engine.stream import Graph, Stream
-from runtime.engine.task import Task
-from runtime.engine.ticket import Ticket
+from runtime.engine.request import Task
+from runtime.engine.runner import ModelRunner, WorkerRequest
+from runtime.engine.stages.encode import PromptMedia
 from runtime.errors import BusyError, EngineError, InputError
 from runtime.models.model import Model
 
-_PASSED_ON = ("seed", "live", "played", "patient", "held", "encode_only", "timeout")
-
-
-def _key(shape: Shape) -> tuple[object, ...]:
-    return shape.kind, shape.rows, shape.thinker_rows, shape.talker_rows, shape.frames
-
 
 class Engine:
+    """One model on one device, with continuous batching. Any thread may `submit`, and reads from the handle it gets.
+
+    It owns two threads. "omni-steps" sits in the core's StepLoop, which schedules steps and launches their graphs
+    without the GIL. "omni-host", the host worker, does what needs Python: it encodes media and stages prefills. An
+    error on either stops the engine for good, and reaches every request.
+    """
+
     def __init__(self, model: Model, capacity: Capacity, cache_tokens: int, stream: Stream) -> None:
-        self.model, self.stream, self.context = model, stream, min(capacity.max_context, cache_tokens)
-        self.config, self.slots = model.config, capacity.max_streams
-        self.failure: BaseException | None = None
         limits = limits_for(model, capacity, cache_tokens)
-        self._loop, self._ranges = _core.Loop(limits), Ranges(stream.device)
+        self.model = model
+        self.config = model.config
+        self.stream = stream
+        self.context = min(capacity.max_context, cache_tokens)
+        self.slots = capacity.max_streams
+        self.failure: BaseException | None = None
+        self._loop = StepLoop(limits)
+        self._ranges = Ranges(stream.device)
         self._numbers = itertools.count(1)
-        self._requests: dict[int, Request] = {}
+        self._requests: dict[int, WorkerRequest] = {}
+        self._graphs: dict[StepShape, Graph] = {}
+        self._threads: list[threading.Thread] = []
         with stream.current():
-            self.stages = Stages(model, limits, stream)
-            self._graphs: dict[tuple[object, ...], Graph] = {}
-            programs = self._capture() if stream.fixed_shapes else []
-            self._buffers = [
+            self.runner = ModelRunner(model, limits, stream)
+            captured_steps = self._capture() if stream.fixed_shapes else []
+            self._pinned = [
                 (stream.host_buffer(limits.plan_words), stream.host_buffer(limits.result_words))
-                for _ in range(_core.LANES)
+                for _ in range(HOST_BUFFER_COUNT)
             ]
-            lanes = [
-                _core.Lane(plan=plan.data_ptr(), results=results.data_ptr(), event=stream.new_event())
-                for plan, results in self._buffers
+            host_buffers = [
+                HostBuffers(plan=plan.data_ptr(), results=results.data_ptr(), event=stream.new_event())
+                for plan, results in self._pinned
             ]
             stream.synchronize()
-        addresses = self.stages.exchange.plan.data_ptr(), self.stages.exchange.results.data_ptr()
-        device = _core.Device(limits, programs, self._run_step, *addresses, lanes, stream.driver())
-        jobs = {"omni-steps": partial(self._loop.run, device), "omni-host": self._work}
-        ready = {name: threading.Event() for name in jobs}
-        self._threads = [
-            threading.Thread(target=self._guard, args=(job, ready[name]), name=name, daemon=True)
-            for name, job in jobs.items()
-        ]
-        for thread in self._threads:
-            thread.start()
-            ready[thread.name].wait()  # so that the caller may capture graphs of its own from here on
+        addresses = self.runner.buffers.plan.data_ptr(), self.runner.buffers.results.data_ptr()
+        executor = Executor(limits, captured_steps, self._run_step, *addresses, host_buffers, stream.driver())
+        self._start_thread("omni-steps", partial(self._loop.run, executor))
+        self._start_thread("omni-host", self._work)
 
-    def _capture(self) -> list[_core.Program]:
-        shapes = list(self.stages.shapes())
-        if self.stages.thinks:
-            self.stages.encode.prepare()
+    def _capture(self) -> list[CapturedStep]:
+        shapes = list(self.runner.shapes())
+        if self.runner.encode:
+            self.runner.encode.prepare()
         # Largest first, so that the smaller graphs reuse its memory.
         for shape in reversed(shapes):
-            step = partial(self.stages.run, shape)
-            if self.stages.is_eager(shape):
+            step = partial(self.runner.run, shape)
+            if self.runner.is_eager(shape):
                 self.stream.warm(step)
-                self._graphs[_key(shape)] = Graph(step)
+                self._graphs[shape] = Graph(step)
             else:
-                self._graphs[_key(shape)] = self.stream.capture(step)
-        native = not self._ranges.enabled
-        return [_core.Program(shape=shape, graph=self._graphs[_key(shape)].handle * native) for shape in shapes]
+                self._graphs[shape] = self.stream.capture(step)
+        if self._ranges.enabled:  # every step then goes through Python, which names it
+            return [CapturedStep(shape=shape, graph=0) for shape in shapes]
+        return [CapturedStep(shape=shape, graph=self._graphs[shape].handle) for shape in shapes]
 
-    def submit(self, task: Task) -> Ticket:
+    def submit(self, task: Task) -> RequestHandle:
+        """Returns at once. Raises InputError if the prompt leaves no room, and BusyError if the queue is full."""
         self.check()
-        config, prompt, text, speech = self.config, task.prompt, task.text, task.speech
-        request = Request(task, rows.thinker_rows(prompt), None, PromptMedia(prompt))
-        order = {name: getattr(task, name) for name in _PASSED_ON}
+        request = WorkerRequest(task, prefix_cache.thinker_rows(task.prompt), None, PromptMedia(task.prompt))
+        spec = self._spec(next(self._numbers), request)
+        self._requests[spec.id] = request
+        self._ranges.begin_request(spec.id)
+        submitted = time.monotonic()
+        output = self._loop.submit(spec)
+        if output is None:
+            self._forget(spec.id)
+            raise BusyError("too many requests are waiting; try again later, or raise max_waiting")
+        return RequestHandle(spec.id, task, submitted, output, self._loop, self.check)
+
+    def _spec(self, number: int, request: WorkerRequest) -> RequestSpec:
+        """Also gives `request` the Talker's prompt, if it has one."""
+        task, config = request.task, self.config
+        prompt, text, speech = task.prompt, task.text, task.speech
+        spec = RequestSpec(
+            id=number,
+            seed=task.seed,
+            priority=task.priority,
+            held=task.held,
+            encode_only=task.encode_only,
+            timeout=task.timeout,
+        )
         if text:
-            # The last token drawn needs no row.
-            job = self._job("prompt", request.thinker, text.min_tokens, text.max_tokens, free_draws=1)
-            order |= {"thinker": job, "end_tokens": text.end_tokens, "scored": text.scored}
+            # The last token sampled needs no row.
+            spec.thinker = self._sequence("prompt", request.thinker, text.min_tokens, text.max_tokens, rowless=1)
+            spec.end_tokens = text.end_tokens
+            spec.scored = text.scored
         if speech and config.speech:
             if prompt.reply_header is None:
                 raise InputError("speech needs a prompt that ends where the assistant's turn begins")
-            request.talker = rows.talker_rows(prompt, request.thinker, config, config.speech, speech.voice)
-            job = self._job("Talker's prompt", request.talker, speech.min_frames, speech.max_frames, free_draws=0)
-            order |= {"talker": job, "feed": speech.feed, "capped": speech.capped}
+            request.talker = prefix_cache.talker_rows(prompt, request.thinker, config, config.speech, speech.voice)
+            spec.talker = self._sequence("Talker's prompt", request.talker, speech.min_frames, speech.max_frames)
+            spec.feed = speech.feed
+            spec.capped = speech.capped
         if prompt.spans:
-            order |= {
-                "media_begin": prompt.spans[0].rows[0],
-                "media_end": max(span.rows[-1] for span in prompt.spans) + 1,
-            }
-        number = next(self._numbers)
-        self._requests[number] = request
-        self._ranges.begin_request(number)
-        submitted = time.monotonic()
-        output = self._loop.submit(_core.Order(id=number, **order))
-        if output is None:
-            self._forget(number)
-            raise BusyError("too many requests are waiting; try again later, or raise max_waiting")
-        return Ticket(number, task, submitted, output, self._loop, self.check)
+            spec.media_begin = prompt.spans[0].rows[0]
+            spec.media_end = max(span.rows[-1] for span in prompt.spans) + 1
+        return spec
 
-    def _job(self, name: str, prompt: rows.Rows, least: int, most: int, free_draws: int) -> _core.Job:
+    def _sequence(
+        self, name: str, prompt: prefix_cache.PromptRows, least: int, most: int, rowless: int = 0
+    ) -> SequenceSpec:
         length = len(prompt.tokens)
-        room = self.context - length + free_draws
+        room = self.context - length + rowless
         if room < 1:
             raise InputError(f"the {name} has {length:,} tokens, which leaves no room in a context of {self.context:,}")
-        return _core.Job(
+        return SequenceSpec(
             prompt_rows=length,
             keys=prompt.full_page_keys,
             first_position=prompt.first_position,
             second_position=prompt.second_position,
-            least_draws=min(least, room),
-            most_draws=min(most, room),
+            min_tokens=min(least, room),
+            max_tokens=min(most, room),
         )
 
-    def census(self) -> _core.Census:
-        return self._loop.census()
+    def stats(self) -> EngineStats:
+        return self._loop.stats()
 
     def check(self) -> None:
         """Raises if the engine can take no more requests."""
@@ -138,11 +164,17 @@ class Engine:
         if threading.current_thread() not in self._threads:
             for thread in self._threads:
                 thread.join()
-            del self.model, self.stages, self._graphs
+            del self.model, self.runner, self._graphs
 
     def _stop(self, cause: BaseException) -> None:
         self.failure = self.failure or cause
         self._loop.stop()
+
+    def _start_thread(self, name: str, job: Callable[[], None]) -> None:
+        ready = threading.Event()
+        self._threads.append(threading.Thread(target=self._guard, args=(job, ready), name=name, daemon=True))
+        self._threads[-1].start()
+        ready.wait()  # so that the caller may capture graphs of its own from here on
 
     def _guard(self, job: Callable[[], None], ready: threading.Event) -> None:
         # After a failed step the device's state is unknown, and CUDA's errors are sticky, so nothing carries on.
@@ -160,31 +192,34 @@ class Engine:
             if threading.current_thread() is self._threads[0]:
                 self._loop.abandon()
 
-    def _run_step(self, shape: Shape) -> None:
+    def _run_step(self, shape: StepShape) -> None:
+        """The core calls this for a step that it cannot launch itself."""
         with self.stream.turn, self._ranges.step(shape):
             if self._graphs:
-                self._graphs[_key(shape)].replay()
+                self._graphs[shape].replay()
             else:
-                self.stages.run(shape)
+                self.runner.run(shape)
 
     def _work(self) -> None:
+        """The host worker's loop."""
         while work := self._loop.await_host_work():
             for number in work.departed:
                 self._forget(number)
             if step := work.step:
                 with self.stream.turn, self._ranges.step(step.shape):
                     ready = None
-                    if step.shape.kind == Kind.ENCODE:
-                        ready = self._encode(step.thinker_runs[0])
+                    if step.shape.kind == StepKind.ENCODE:
+                        ready = self._encode(step.thinker_chunks[0])
                     else:
-                        self.stages.stage(step, self._requests)
+                        self.runner.stage(step, self._requests)
                 self._loop.host_done(ready)
         self._requests.clear()
 
-    def _encode(self, run: _core.Run) -> int | None:
+    def _encode(self, chunk: PrefillChunk) -> int | None:
+        assert self.runner.encode is not None
         try:
-            return self._requests[run.id].media.advance(self.stages.encode, run.start, run.start + run.rows)
-        except torch.OutOfMemoryError:  # it leaves the device sound, so only this request fails
+            return self._requests[chunk.id].media.advance(self.runner.encode, chunk.start, chunk.start + chunk.rows)
+        except torch.OutOfMemoryError:  # it leaves the device usable, so only this request fails
             return None
 
     def _forget(self, number: int) -> None:

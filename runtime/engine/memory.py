@@ -8,10 +8,10 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from runtime._core import Limits
+from runtime._core import EngineLimits
 from runtime.engine import sizes
-from runtime.engine.stages import Stages
-from runtime.engine.stream import Stream
+from runtime.engine.device import Stream
+from runtime.engine.runner import ModelRunner
 from runtime.kernels.attention import PAGE_SIZE
 from runtime.kernels.ops import Ops
 from runtime.models.config import Config
@@ -31,6 +31,8 @@ class WontFitError(MemoryError):
 
 @dataclass(frozen=True)
 class Capacity:
+    """How much the engine is to hold at once, as the user asks for it."""
+
     max_context: int = 65_536
     max_streams: int = 64
     max_waiting: int = 256
@@ -49,6 +51,8 @@ class Capacity:
 
 
 class Memory(NamedTuple):
+    """Of a device, in bytes."""
+
     free: int
     total: int
     on_gpu: bool = True
@@ -113,7 +117,7 @@ def memory_of(device: torch.device) -> Memory:
     return Memory(host.available, host.total, on_gpu=False)
 
 
-def limits_for(model: Model, capacity: Capacity, cache_tokens: int) -> Limits:
+def limits_for(model: Model, capacity: Capacity, cache_tokens: int) -> EngineLimits:
     pages, ids = -(-cache_tokens // PAGE_SIZE), model.config.tokens
     lone_chunk = sizes.covering(sizes.PROMPT_SIZES, min(sizes.LONE_CHUNK, capacity.max_context))
     speech = model.speech and {
@@ -124,7 +128,7 @@ def limits_for(model: Model, capacity: Capacity, cache_tokens: int) -> Limits:
         "sample_rate": model.speech.config.code2wav.sample_rate,
         "trimmed_samples": model.speech.code2wav.trimmed_samples,
     }
-    return Limits(
+    return EngineLimits(
         slots=capacity.max_streams,
         waiting=capacity.max_waiting,
         page_size=PAGE_SIZE,
@@ -157,8 +161,10 @@ class Footprint:
         model = Model(config, weights, Ops(), speech_only=speech_only)
 
         def state_bytes(cache_tokens: int) -> int:
-            stages = Stages(model, limits_for(model, capacity, cache_tokens), Stream(weights.device, fixed_shapes=True))
-            return sum(tensor.nbytes for tensor in stages.tensors())
+            runner = ModelRunner(
+                model, limits_for(model, capacity, cache_tokens), Stream(weights.device, fixed_shapes=True)
+            )
+            return sum(tensor.nbytes for tensor in runner.tensors())
 
         self.weights, self.state = weights.nbytes, state_bytes(0)
         self.token_bytes = (state_bytes(PAGE_SIZE) - self.state) // PAGE_SIZE
@@ -192,8 +198,8 @@ def _activations(config: Config, context: int, speech_only: bool) -> tuple[int, 
     """Upper bounds in elements: of the graphs' pool, and of an encode and a long pass, which may both be cached."""
     vision, thinker, audio = config.vision, config.thinker, config.audio
     patches = min(vision.max_pixels // vision.patch**2, context * vision.merge**2)
-    seeing = max(patches, sizes.VISION_SLICE_PATCHES) * (2 * vision.mlp_width + 8 * vision.width)
-    row = (thinker.experts_per_token + 12) * thinker.width + thinker.experts_per_token * thinker.mlp_width
+    seeing = max(patches, sizes.VISION_SLICE_PATCHES) * (2 * vision.intermediate_size + 8 * vision.hidden_size)
+    row = (thinker.experts_per_token + 12) * thinker.hidden_size + thinker.experts_per_token * thinker.intermediate_size
     hearing = (
         sizes.AUDIO_SLICE_BLOCKS * audio.block_chunks * audio.chunk_frames * audio.mel_bins * audio.conv_channels // 2
     )

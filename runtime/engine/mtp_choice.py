@@ -12,16 +12,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.engine.stream import CudaStream, Stream
+from runtime.engine.device import CudaStream, Stream
 from runtime.engine.timing import Replay
 from runtime.kernels import hardware
 from runtime.kernels.ops import TritonOps
 from runtime.kernels.persistent_mtp import MOST_STREAMS, Grid, Operands, PersistentMtp
-from runtime.kernels.sampling import Draws, Settings
+from runtime.kernels.sampling import SamplingBatch, SamplingParams
 from runtime.models.mtp import Mtp, MtpPlan
 from runtime.models.talker import Talker
 
-MTP_SAMPLING = Settings(temperature=1.0, top_k=50, top_p=0.8)
+MTP_SAMPLING = SamplingParams(temperature=1.0, top_k=50, top_p=0.8)
 # Of the relative error in a row of logits. The paths round at different places, so their codes may rightly differ.
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float32: 1e-4}
 
@@ -35,13 +35,15 @@ class Frame(NamedTuple):
 
     state: Tensor
     first_code: Tensor  # the embedding of codes[:, 0]
-    draws: Draws
+    sampling_batch: SamplingBatch
     codes: Tensor
     sums: Tensor  # [slots, width]: gets the sum of the codes' embeddings
 
 
 @dataclass(frozen=True)
 class Trial:
+    """How the two paths compared at one batch size."""
+
     streams: int
     fault: str  # how the kernel disagrees with the graph path; empty if it does not
     graph_ms: float
@@ -58,6 +60,8 @@ class Trial:
 
 
 class MtpChoice:
+    """Fills in a frame by whichever path won its batch size. The persistent kernel must be both right and faster."""
+
     def __init__(self, talker: Talker, mtp: Mtp, plans: dict[int, MtpPlan]) -> None:
         self.talker, self.mtp, self.plans = talker, mtp, plans
         self.kernels: dict[int, PersistentMtp] = {}  # by batch size; the other sizes take the graph path
@@ -66,17 +70,18 @@ class MtpChoice:
 
     def __call__(self, frame: Frame) -> None:
         if kernel := self.kernels.get(len(frame.codes)):
-            kernel(frame.state, frame.draws, frame.codes, frame.sums)
+            kernel(frame.state, frame.sampling_batch, frame.codes, frame.sums)
         else:
             self.graph_path(frame)
 
     def __str__(self) -> str:
         rest = self.obstacle or f"the persistent kernel takes at most {MOST_STREAMS} streams"
-        return "\n".join([*map(str, self.trials), f"MTP {'otherwise ' * bool(self.trials)}uses the graph path: {rest}"])
+        subject = "MTP otherwise" if self.trials else "MTP"
+        return "\n".join([*map(str, self.trials), f"{subject} uses the graph path: {rest}"])
 
     def graph_path(self, frame: Frame) -> None:
-        self.mtp(frame.state, frame.first_code, self.plans[len(frame.codes)], frame.draws, frame.codes)
-        frame.sums[frame.draws.slots] = self._sum_of(frame.codes)
+        self.mtp(frame.state, frame.first_code, self.plans[len(frame.codes)], frame.sampling_batch, frame.codes)
+        frame.sums[frame.sampling_batch.slots] = self._sum_of(frame.codes)
 
     def choose(self, stream: Stream) -> None:
         if not (isinstance(stream, CudaStream) and isinstance(self.mtp.ops, TritonOps)):
@@ -93,7 +98,7 @@ class MtpChoice:
 
     def hold_trials(self) -> None:
         weights = self.mtp.kernel_weights()
-        grid = Grid.on(hardware.card_of(weights.final_gain.device), len(weights.final_gain))
+        grid = Grid.on(hardware.device_info(weights.final_gain.device), len(weights.final_gain))
         for streams in (size for size in self.plans if size <= MOST_STREAMS):
             try:
                 kernel = PersistentMtp(Operands(weights, streams, grid))
@@ -110,11 +115,11 @@ class MtpChoice:
         if key not in _times:
             _times[key] = (
                 _milliseconds(lambda: self.graph_path(frame)),
-                _milliseconds(lambda: kernel(frame.state, frame.draws, frame.codes, frame.sums)),
+                _milliseconds(lambda: kernel(frame.state, frame.sampling_batch, frame.codes, frame.sums)),
             )
         return Trial(kernel.operands.streams, fault, *_times[key])
 
-    def random_frame(self, settings: list[Settings], seed: int = 0) -> Frame:
+    def random_frame(self, settings: list[SamplingParams], seed: int = 0) -> Frame:
         """One stream for each of `settings`. Their slots run backwards, so that a row cannot pass for its slot."""
         streams, book = len(settings), self.talker.books[0]
         generator = torch.Generator().manual_seed(seed)
@@ -123,23 +128,25 @@ class MtpChoice:
         codes = torch.full((streams, len(self.talker.books)), -1, dtype=torch.int32)
         codes[:, 0] = torch.randint(len(book), (streams,), generator=generator)
         codes, slots = codes.to(book.device), torch.arange(streams - 1, -1, -1).to(keys)
-        draws = Draws(torch.tensor(settings[::-1], device=book.device), None, slots, keys, torch.zeros_like(keys))
-        return Frame(state, book[codes[:, 0]], draws, codes, torch.full_like(state, torch.nan))
+        sampling_batch = SamplingBatch(
+            torch.tensor(settings[::-1], device=book.device), None, slots, keys, torch.zeros_like(keys)
+        )
+        return Frame(state, book[codes[:, 0]], sampling_batch, codes, torch.full_like(state, torch.nan))
 
     def fault_of(self, kernel: PersistentMtp, frame: Frame) -> str:
         """Runs the kernel, then leads the graph path through the same codes, and compares each stage."""
-        state, _, draws, codes, sums = frame
-        kernel(state, draws, codes, sums)
-        tolerance, drawn = TOLERANCES[state.dtype], torch.empty_like(draws.slots)
+        state, _, sampling_batch, codes, sums = frame
+        kernel(state, sampling_batch, codes, sums)
+        tolerance, drawn = TOLERANCES[state.dtype], torch.empty_like(sampling_batch.slots)
         for book, logits in enumerate(kernel.operands.logits, start=1):
             before = self.talker.books[book - 1][codes[:, book - 1]]
             error = _error(logits, self.mtp.logits(book, state, before, self.plans[len(codes)]))
             if not error <= tolerance:
                 return f"logits for codebook {book} are off by {error:.2g}"
-            self.mtp.ops.sample(logits, draws, drawn, book)
+            self.mtp.ops.sample(logits, sampling_batch, drawn, book)
             if not torch.equal(drawn, codes[:, book]):
                 return f"draws for codebook {book} differ"
-        error = _error(sums[draws.slots], self._sum_of(codes))
+        error = _error(sums[sampling_batch.slots], self._sum_of(codes))
         return "" if error <= tolerance else f"sums of embeddings are off by {error:.2g}"
 
     def _sum_of(self, codes: Tensor) -> Tensor:

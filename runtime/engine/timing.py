@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from runtime.engine.stream import capture_graph
+from runtime.engine.device import capture_graph
 
 _LEAST_LAUNCHES = 16
 

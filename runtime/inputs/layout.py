@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.models.config import Config
-from runtime.prompt import REPLY_START_ROWS, Chains, Positions, Prompt, Sight, Sound, Span
+from runtime.prompt import REPLY_START_ROWS, AudioInput, Chains, Positions, Prompt, Span, VisualInput
 
 Ids = NDArray[np.int64]
 Axes = NDArray[np.float32]
@@ -25,7 +25,7 @@ TEMPLATE_ROWS = 3  # the template writes a medium as one placeholder between two
 
 
 @dataclass(frozen=True)
-class Shape:
+class MediaShape:
     """All that tokens and positions need to know of one clip, picture or video."""
 
     grid: tuple[int, int, int] = (0, 0, 0)  # t, h, w in tokens
@@ -50,20 +50,20 @@ class Shape:
         return self.visual_tokens + self.audio_tokens + 2 * self.markers
 
     @cached_property
-    def sound_alone(self) -> Shape:
-        return Shape(audio_tokens=self.audio_tokens)
+    def sound_alone(self) -> MediaShape:
+        return MediaShape(audio_tokens=self.audio_tokens)
 
 
 @dataclass(frozen=True, eq=False)
 class Item:
     """A medium that is ready for the encoders. It may come in parts, each with a key and a span of its own."""
 
-    shape: Shape
-    sights: tuple[Sight, ...] = ()
-    sounds: tuple[Sound, ...] = ()
+    shape: MediaShape
+    sights: tuple[VisualInput, ...] = ()
+    sounds: tuple[AudioInput, ...] = ()
 
 
-def item_ids(config: Config, shape: Shape) -> Ids:
+def item_ids(config: Config, shape: MediaShape) -> Ids:
     """An item's tokens, markers included."""
     ids = config.tokens
     pairs = [(ids.vision_start, ids.vision_end)] * bool(shape.visual_tokens)
@@ -73,7 +73,7 @@ def item_ids(config: Config, shape: Shape) -> Ids:
     return np.concatenate((opening, np.where(interleave(config, shape), visual, ids.audio), closing[::-1]))
 
 
-def interleave(config: Config, shape: Shape) -> NDArray[np.bool_]:
+def interleave(config: Config, shape: MediaShape) -> NDArray[np.bool_]:
     """For each row between the markers, whether it is seen and not heard. Time orders them, and sight wins ties."""
     t, h, w = shape.grid
     times = np.repeat(np.arange(t) * (shape.step_seconds or 0.0) * config.positions_per_second, h * w)
@@ -146,7 +146,7 @@ class Layout:
             heard = heard[count:]
         return sorted(spans, key=lambda span: span.rows[0])
 
-    def _talker_positions(self, length: int, placed: list[tuple[int, Shape]]) -> Positions:
+    def _talker_positions(self, length: int, placed: list[tuple[int, MediaShape]]) -> Positions:
         """The Talker is never told that videos have sound, and stops looking for grids after the last silent item.
 
         From there on it takes a soundtrack for a clip, and the rest of that video's rows for text.
@@ -160,7 +160,7 @@ class Layout:
         offset = axes.max() + 1 - length  # rounds to float32 here
         return Positions(axes, float(offset + length))
 
-    def _axes(self, length: int, placed: list[tuple[int, Shape]]) -> Axes:
+    def _axes(self, length: int, placed: list[tuple[int, MediaShape]]) -> Axes:
         pieces = []
         row, position = 0, np.float32(0)
         for start, shape in placed:
@@ -170,7 +170,7 @@ class Layout:
         return np.concatenate([*pieces, _line(length - row, position)], axis=1)
 
 
-def _through_item(config: Config, text_rows: int, shape: Shape, first: np.float32) -> Axes:
+def _through_item(config: Config, text_rows: int, shape: MediaShape, first: np.float32) -> Axes:
     """The positions of some text and of the item after it."""
     opening = first + text_rows
     body, last = _body(config, shape, opening + shape.markers)
@@ -182,7 +182,7 @@ def _line(count: int, first: np.float32) -> Axes:
     return (np.arange(count, dtype=np.float32) + first)[None].repeat(3, axis=0)
 
 
-def _body(config: Config, shape: Shape, first: np.float32) -> tuple[Axes, np.float32]:
+def _body(config: Config, shape: MediaShape, first: np.float32) -> tuple[Axes, np.float32]:
     """The positions between an item's markers, and the one that the closing marker follows."""
     heard = _line(shape.audio_tokens, first)
     if not shape.visual_tokens:

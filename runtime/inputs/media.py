@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from runtime.errors import InputError
-from runtime.inputs import audio, pictures, sizing, sources
+from runtime.inputs import audio, images, sizing, sources
 from runtime.inputs.cache import MediaCache, content_key
+from runtime.inputs.images import ImageFile, Pixels
 from runtime.inputs.messages import Part, naming
 from runtime.inputs.options import FILE_SAMPLING, InputOptions, ItemOptions
-from runtime.inputs.pictures import Picture, Pixels
 from runtime.models.config import Config
-from runtime.prompt import Sound
+from runtime.prompt import AudioInput
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Footage:
 class Medium:
     part: Part
     footage: Footage | None = None
-    sound: Sound | None = None
+    sound: AudioInput | None = None
 
 
 class Reader:
@@ -65,7 +65,7 @@ class Reader:
         self._bytes_left -= len(data)
         return data
 
-    def _clip(self, source: object, item: ItemOptions) -> Sound:
+    def _clip(self, source: object, item: ItemOptions) -> AudioInput:
         if (array := as_array(source)) is not None:
             rate = item.sample_rate or self._config.audio.sample_rate
             key, chunks = content_key(rate, content=array), audio.array_chunks(array, rate)
@@ -81,7 +81,9 @@ class Reader:
             raise InputError("has no sound" + " in the time range asked for" * bool(item.audio_start or item.audio_end))
         return sound
 
-    def _sound(self, source_key: bytes, chunks: Iterable[audio.Chunk], start: float, end: float | None) -> Sound | None:
+    def _sound(
+        self, source_key: bytes, chunks: Iterable[audio.Chunk], start: float, end: float | None
+    ) -> AudioInput | None:
         config = self._config.audio
         tokens_per_second = config.sample_rate / config.hop / config.chunk_frames * config.chunk_tokens
         limit = min(self._limits.seconds, max(self._audio_tokens_left, 0) / tokens_per_second)
@@ -90,18 +92,18 @@ class Reader:
         audio.check_seconds(len(samples) // config.hop * config.hop / config.sample_rate, limit)  # a cached one too
         frames = len(samples) // config.hop
         self._audio_tokens_left -= config.tokens(frames)
-        return Sound(torch.from_numpy(samples), frames, key) if frames else None
+        return AudioInput(torch.from_numpy(samples), frames, key) if frames else None
 
-    def picture(self, source: object) -> Picture:
+    def picture(self, source: object) -> ImageFile:
         if (array := as_array(source)) is not None:
-            return Picture(pictures.from_array(array, 0), self._limits.pixels)
-        return Picture(source if isinstance(source, Image.Image) else self._bytes(source), self._limits.pixels)
+            return ImageFile(images.from_array(array, 0), self._limits.pixels)
+        return ImageFile(source if isinstance(source, Image.Image) else self._bytes(source), self._limits.pixels)
 
     def _frame_list(self, source: Any, item: ItemOptions) -> Footage:
         if refused := [name for name in FILE_SAMPLING if getattr(item, name)]:
             raise InputError(f"{refused[0]} applies to video files; a list of frames is used whole")
         if (array := as_array(source)) is not None:
-            source = pictures.from_array(array, 1)
+            source = images.from_array(array, 1)
         sizing.check_frame_count(len(source), self._options)
         stills = []
         for number, frame in enumerate(source):
@@ -116,7 +118,7 @@ class Reader:
         data = self._bytes(part.source)
         key = content_key("video", content=data)
         timeline = self._cache.get(key, lambda: video.scan(data, max_pixels))
-        pictures.check_pixels(timeline.size, max_pixels)
+        images.check_pixels(timeline.size, max_pixels)
         group = self._config.vision.patch_frames
         slots, fps = sizing.choose_frames(timeline.slots, timeline.rate, group, item, self._options)
         frames = self._whole_steps(timeline.frames_at(slots))
@@ -133,7 +135,7 @@ class Reader:
         return [*frames, *[frames[-1]] * (-len(frames) % self._config.vision.patch_frames)]
 
 
-def _stills(stills: Sequence[Picture], frames: list[int], fps: float | None) -> Footage:
+def _stills(stills: Sequence[ImageFile], frames: list[int], fps: float | None) -> Footage:
     return Footage(
         size=stills[0].size,
         frames=frames,

@@ -13,12 +13,12 @@ from runtime.errors import InputError
 from runtime.inputs.options import ITEM_OPTIONS, ItemOptions
 from runtime.models.config import Json
 
-Kind = Literal["audio", "image", "video"]
+Modality = Literal["audio", "image", "video"]
 Messages = str | Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_KINDS: dict[str, Kind] = {
+_KINDS: dict[str, Modality] = {
     "audio": "audio",
     "audio_url": "audio",
     "input_audio": "audio",
@@ -33,7 +33,7 @@ _IGNORED = ("type", "detail", "cache_control", "uuid")  # hints to other service
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    kind: Kind
+    kind: Modality
     name: str
     source: Any
     options: ItemOptions

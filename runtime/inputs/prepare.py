@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from runtime.errors import InputError
-from runtime.inputs import pictures, sizing
+from runtime.inputs import images, sizing
 from runtime.inputs.cache import MediaCache, content_key
-from runtime.inputs.layout import TEMPLATE_ROWS, Ids, Item, Layout, Shape, interleave
+from runtime.inputs.layout import TEMPLATE_ROWS, Ids, Item, Layout, MediaShape, interleave
 from runtime.inputs.media import Footage, Medium, Reader
 from runtime.inputs.messages import Messages, Part, Tools, check_tools, naming, split_messages
 from runtime.inputs.options import InputOptions
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.models.config import Config, Json
-from runtime.prompt import Prompt, Sight
+from runtime.prompt import Prompt, VisualInput
 from runtime.types import ItemUsage, Usage
 
 __all__ = ["InputOptions", "Messages", "Preparer", "Tools"]
@@ -32,7 +32,7 @@ class _Plan:
     template_ids: Ids
     starts: list[int]  # of each medium in those ids
     media: list[Medium]
-    shapes: list[Shape]
+    shapes: list[MediaShape]
     usage: Usage
 
 
@@ -70,7 +70,7 @@ class Preparer:
         media, shapes, _ = self._measure(parts, options, 0)
         return list(map(self._item, media, shapes))
 
-    def _item(self, medium: Medium, shape: Shape) -> Item:
+    def _item(self, medium: Medium, shape: MediaShape) -> Item:
         with naming(medium.part.name):
             sights = (self._sight(medium.footage, shape),) if medium.footage else ()
         return Item(shape, sights, (medium.sound,) if medium.sound else ())
@@ -82,7 +82,7 @@ class Preparer:
 
     def _measure(
         self, parts: Sequence[Part], options: InputOptions, text_tokens: int
-    ) -> tuple[list[Medium], list[Shape], Usage]:
+    ) -> tuple[list[Medium], list[MediaShape], Usage]:
         if len(parts) > options.limits.items:
             raise InputError(f"the messages hold {len(parts):,} media; the limit is {options.limits.items:,}")
         self._check_fit(text_tokens, ())
@@ -115,13 +115,13 @@ class Preparer:
             problem += f"; {name} takes {size:,}: lower its max_pixels or fps, or give a time range"
         raise InputError(problem)
 
-    def _fit(self, media: Sequence[Medium], options: InputOptions, room: int) -> list[Shape]:
+    def _fit(self, media: Sequence[Medium], options: InputOptions, room: int) -> list[MediaShape]:
         """Videos with no pixel budget share the largest cap on a frame pair's tokens that fits."""
 
-        def shapes_at(cap: int) -> list[Shape]:
+        def shapes_at(cap: int) -> list[MediaShape]:
             return [self._shape(medium, options, cap) for medium in media]
 
-        def fits(shapes: list[Shape]) -> bool:
+        def fits(shapes: list[MediaShape]) -> bool:
             return sum(shape.rows for shape in shapes) <= room
 
         caps = range(sizing.FRAME_MAX_TOKENS, _SMALLEST_FRAME_TOKENS - 1, -1)
@@ -129,11 +129,11 @@ class Preparer:
             return largest
         return shapes_at(caps[bisect.bisect_left(caps, True, hi=len(caps) - 1, key=lambda cap: fits(shapes_at(cap)))])
 
-    def _shape(self, medium: Medium, options: InputOptions, frame_tokens: int) -> Shape:
+    def _shape(self, medium: Medium, options: InputOptions, frame_tokens: int) -> MediaShape:
         vision, footage, item = self._config.vision, medium.footage, medium.part.options
         audio_tokens = self._config.audio.tokens(medium.sound.frames) if medium.sound else 0
         if footage is None:
-            return Shape(audio_tokens=audio_tokens)
+            return MediaShape(audio_tokens=audio_tokens)
         with naming(medium.part.name):
             if footage.fps is None:
                 steps, step_seconds = 1, None
@@ -142,9 +142,9 @@ class Preparer:
                 steps, step_seconds = len(footage.frames) // vision.patch_frames, vision.patch_frames / footage.fps
                 height, width = sizing.frame_size(vision, footage.size, steps, item, options, frame_tokens)
         side = sizing.token_side(vision)
-        return Shape((steps, height // side, width // side), audio_tokens, step_seconds)
+        return MediaShape((steps, height // side, width // side), audio_tokens, step_seconds)
 
-    def _item_usage(self, medium: Medium, shape: Shape) -> ItemUsage:
+    def _item_usage(self, medium: Medium, shape: MediaShape) -> ItemUsage:
         side = sizing.token_side(self._config.vision)
         runs: list[int] = []
         if medium.footage and medium.sound:
@@ -163,12 +163,14 @@ class Preparer:
             interleave=tuple(runs),
         )
 
-    def _sight(self, footage: Footage, shape: Shape) -> Sight:
+    def _sight(self, footage: Footage, shape: MediaShape) -> VisualInput:
         vision = self._config.vision
         t, h, w = shape.grid
         size = h * sizing.token_side(vision), w * sizing.token_side(vision)
         key = content_key("sight", footage.key(), footage.frames, size)
-        return Sight(self._cache.get(key, lambda: _decode(footage, size)), (t, h * vision.merge, w * vision.merge), key)
+        return VisualInput(
+            self._cache.get(key, lambda: _decode(footage, size)), (t, h * vision.merge, w * vision.merge), key
+        )
 
 
 def _decode(footage: Footage, size: sizing.Size) -> torch.Tensor:
@@ -178,5 +180,5 @@ def _decode(footage: Footage, size: sizing.Size) -> torch.Tensor:
         places[number].append(place)
     frames = np.empty((len(footage.frames), *size, 3), np.uint8)
     for number, pixels in footage.read():
-        frames[places[number]] = pictures.resize(pixels, size).numpy()
+        frames[places[number]] = images.resize(pixels, size).numpy()
     return torch.from_numpy(frames)

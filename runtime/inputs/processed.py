@@ -13,9 +13,9 @@ from torch import Tensor
 
 from runtime.errors import InputError
 from runtime.inputs.cache import content_key
-from runtime.inputs.layout import Ids, Item, Layout, Shape, item_ids
+from runtime.inputs.layout import Ids, Item, Layout, MediaShape, item_ids
 from runtime.models.config import Config
-from runtime.prompt import Prompt, Sight, Sound
+from runtime.prompt import AudioInput, Prompt, VisualInput
 
 T = TypeVar("T")
 
@@ -74,10 +74,10 @@ def _take(queue: deque[T], name: str) -> T:
     return queue.popleft()
 
 
-def _shape(config: Config, sight: Sight | None, sound: Sound | None, step: float | None) -> Shape:
+def _shape(config: Config, sight: VisualInput | None, sound: AudioInput | None, step: float | None) -> MediaShape:
     t, h, w = sight.grid if sight else (0, 0, 0)
     merge = config.vision.merge
-    return Shape((t, h // merge, w // merge), config.audio.tokens(sound.frames) if sound else 0, step)
+    return MediaShape((t, h // merge, w // merge), config.audio.tokens(sound.frames) if sound else 0, step)
 
 
 def _check_tokens(config: Config, tokens: Ids, items: Sequence[tuple[int, Item]], name: str) -> None:
@@ -117,7 +117,7 @@ def _mask(mask: Tensor | None, shape: tuple[int, ...], name: str) -> Tensor:
     return mask.cpu().bool()
 
 
-def _sounds(config: Config, features: Tensor | None, mask: Tensor | None) -> Iterator[Sound]:
+def _sounds(config: Config, features: Tensor | None, mask: Tensor | None) -> Iterator[AudioInput]:
     if features is None:
         return
     if features.ndim != 3 or features.shape[1] != config.audio.mel_bins:
@@ -127,10 +127,12 @@ def _sounds(config: Config, features: Tensor | None, mask: Tensor | None) -> Ite
         mel = clip.T[keep].float().contiguous()
         if not len(mel):
             raise InputError(f"input_features[{index}] has no sound")
-        yield Sound(mel, len(mel), content_key("mel", content=mel.numpy()))
+        yield AudioInput(mel, len(mel), content_key("mel", content=mel.numpy()))
 
 
-def _sights(config: Config, patches: Tensor | None, grids: Tensor | None, name: str, grid_name: str) -> Iterator[Sight]:
+def _sights(
+    config: Config, patches: Tensor | None, grids: Tensor | None, name: str, grid_name: str
+) -> Iterator[VisualInput]:
     if patches is None and grids is None:
         return
     if patches is None or grids is None:
@@ -144,4 +146,4 @@ def _sights(config: Config, patches: Tensor | None, grids: Tensor | None, name: 
     if list(patches.shape) != expected or not patches.is_floating_point():
         raise InputError(f"{name} is {patches.dtype} {list(patches.shape)}, and {grid_name} needs floats {expected}")
     for data, grid in zip(patches.detach().cpu().contiguous().split(counts), sizes, strict=True):
-        yield Sight(data, grid, content_key("patches", grid, data.dtype, content=data.view(torch.uint8).numpy()))
+        yield VisualInput(data, grid, content_key("patches", grid, data.dtype, content=data.view(torch.uint8).numpy()))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from runtime.errors import InputError
 from runtime.inputs.containers import SYNC_SECONDS, check_decoder, opened, packets, start_seconds
-from runtime.inputs.pictures import Pixels, check_pixels
+from runtime.inputs.images import Pixels, check_pixels
 from runtime.inputs.sizing import Size
 
 _FALLBACK_RATE = 25.0  # FFmpeg's, for a stream that tells nothing of time

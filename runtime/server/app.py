@@ -12,13 +12,13 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from runtime import Omni
-from runtime.server import chat, speech, status, transcriptions
-from runtime.server.guard import Guard
-from runtime.server.outcomes import Outcomes
+from runtime.server.middleware.access_log import Outcomes
+from runtime.server.middleware.auth import Guard
+from runtime.server.middleware.limits import Traffic
 from runtime.server.realtime import routes as realtime
+from runtime.server.routes import chat, speech, status, transcriptions
 from runtime.server.service import Service
 from runtime.server.settings import Settings
-from runtime.server.traffic import Traffic
 
 ROUTERS = (chat.router, speech.router, transcriptions.router, realtime.router, status.router)
 

@@ -1,4 +1,4 @@
-"""Prometheus metrics, from each reply's timings and the engine's census."""
+"""Prometheus metrics, from each reply's timings and the engine's stats."""
 
 from __future__ import annotations
 
@@ -51,13 +51,13 @@ class Metrics:
 
     def collect(self) -> Iterable[Metric]:
         """Raises if the engine has failed."""
-        census = self._omni.health()
-        self._free_slots.set(census.free_slots)
-        for state in ("running", "waiting", "paused"):
-            self._in_engine.labels(state).set(getattr(census, state))
+        stats = self._omni.health()
+        self._free_slots.set(stats.free_slots)
+        for state, count in {"running": stats.running, "waiting": stats.waiting, "paused": stats.preempted}.items():
+            self._in_engine.labels(state).set(count)
         for model in ("thinker", "talker"):
             for state in ("held", "cached"):
-                self._pages.labels(model, state).set(getattr(census, f"{model}_pages_{state}"))
+                self._pages.labels(model, state).set(getattr(stats, f"{model}_pages_{state}"))
         return self._registry.collect()
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:

@@ -35,7 +35,7 @@ class Replica:
         # The process that deploys has no use for torch.
         from runtime import Omni
         from runtime.server.app import create_app
-        from runtime.server.outcomes import start_logging
+        from runtime.server.middleware.access_log import start_logging
 
         start_logging()
         self._omni = Omni.from_pretrained(model, **loading)

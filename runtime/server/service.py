@@ -14,12 +14,12 @@ from starlette.requests import HTTPConnection
 
 from runtime import Event, Events, Omni, Reply, Segment, Transcript
 from runtime.inputs.options import Limits
+from runtime.server.audio_ids import SpokenTurns
 from runtime.server.encoding import FORMATS, SAMPLE_RATE, encode
 from runtime.server.errors import invalid
 from runtime.server.fetching import Fetcher
 from runtime.server.metrics import Metrics
 from runtime.server.settings import Settings
-from runtime.server.spoken import SpokenTurns
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import pytest
 @pytest.fixture(scope="session")
 def tiny():
     """Lively weights, for which transformers is the oracle."""
-    from tests.support import models
+    from bench.support import models
 
     with models.load("tiny") as omni:
         yield omni
@@ -14,7 +14,7 @@ def tiny():
 
 @pytest.fixture(scope="session")
 def builtin():
-    from tests.support import models
+    from bench.support import models
 
     with models.load("random:tiny") as omni:
         yield omni

@@ -2,9 +2,9 @@
 
 import threading
 
-from runtime._core import Field
+from bench.support.waiting import eventually
+from runtime._core import PlanField
 from runtime.kernels.sampling import DRAWN
-from tests.support.waiting import eventually
 
 SPARE_IDS = range(304, 320)  # random:tiny gives these no meaning
 
@@ -13,7 +13,7 @@ class Script:
     def __init__(self, omni, monkeypatch):
         self.omni, self.tokens, self._fed = omni, [], []
         self._pieces = list(omni.tokenizer._pieces)
-        self._sample, self._stages = omni._engine.model.ops.sample, omni._engine.stages
+        self._sample, self._stages = omni._engine.model.ops.sample, omni._engine.runner
         monkeypatch.setattr(omni.tokenizer, "_pieces", self._pieces)
         monkeypatch.setattr(omni._engine.model.ops, "sample", self._draw)
 
@@ -41,7 +41,7 @@ class Script:
         if logits.shape[1] == config.speech.talker_vocab:
             if not (draws.marks[draws.slots[0]] // DRAWN).any():  # a new request
                 self._fed.clear()
-            self._fed.append(int(self._stages.exchange.column(Field.TEXT, 1)))
+            self._fed.append(int(self._stages.exchange.column(PlanField.TEXT, 1)))
         elif logits.shape[1] == config.vocab and self.tokens:
             for row, slot in zip(logits, draws.slots, strict=True):
                 drawn = int((draws.marks[slot] // DRAWN).sum())
@@ -63,4 +63,4 @@ def settles(omni):
 
 def drawn_by_slot(omni):
     """How many tokens the Thinker drew for the last request in each slot."""
-    return (omni._engine.stages.think.sequences.marks[: omni._engine.slots] // DRAWN).sum(1).tolist()
+    return (omni._engine.runner.think.sampler.marks[: omni._engine.slots] // DRAWN).sum(1).tolist()

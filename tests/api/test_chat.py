@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+from bench.support import models
+from bench.support.checkpoint import picture, processor_inputs, sound, turn, video
 from runtime import AudioChunk, EngineError, InputError, Reply, TextDelta
 from tests.api.script import drawn_by_slot, frames, settles
-from tests.support import models
-from tests.support.checkpoint import picture, processor_inputs, sound, turn, video
 
 ENDLESS = {"min_tokens": 1900, "max_tokens": 1900}
 

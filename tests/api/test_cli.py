@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from bench.support import media, models, speech
 from runtime import Omni
 from runtime.cli import main
-from runtime.engine.task import SpeechTask
+from runtime.engine.request import SpeechTask
 from tests.api.script import Script
-from tests.support import media, models, speech
 
 ROOT = Path(__file__).parents[2]
 MODEL = ("--model", "random:tiny")

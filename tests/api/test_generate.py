@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from bench.support import checkpoint, models
+from bench.support.checkpoint import picture, processor_inputs, sound, turn
 from runtime import InputError, Omni
-from tests.support import checkpoint, models
-from tests.support.checkpoint import picture, processor_inputs, sound, turn
 
 SHORT = {"thinker_max_new_tokens": 5, "talker_max_new_tokens": 5, "talker_min_new_tokens": 5}
 GREEDY = SHORT | {"talker_do_sample": False}

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from runtime.features.chat import _Verbatim
+from runtime.features.parser import Parser, PieceKind
+from runtime.features.words import LONGEST_WORD, words
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.models.config import Config
-from runtime.reply.answering import _Verbatim
-from runtime.reply.parser import Kind, Parser
-from runtime.reply.words import LONGEST_WORD, words
 
 
 def call(body):
@@ -60,8 +60,8 @@ def test_every_cutting_gives_the_same_parts(case):
     for chunks in cuttings(text):
         parser, pieces, said = Parser(["END", "abcd", "bc"], tools=True, reasoning=False), [], []
         # Here a token's id is its text.
-        ticket = SimpleNamespace(say=lambda tokens, close, said=said: said.extend(tokens))
-        speaker = _Verbatim(ticket, SimpleNamespace(encode=list))
+        handle = SimpleNamespace(say=lambda tokens, close, said=said: said.extend(tokens))
+        speaker = _Verbatim(handle, SimpleNamespace(encode=list))
         for chunk in [*chunks, ""]:
             pieces += (settled := parser.push(chunk, last=not chunk))
             speaker([chunk], chunk, settled, not chunk)
@@ -70,13 +70,13 @@ def test_every_cutting_gives_the_same_parts(case):
             return "".join(piece.text for piece in pieces if piece.kind == kind and not piece.call)
 
         assert "".join(piece.text for piece in pieces) == text
-        assert (of(Kind.ANSWER), of(Kind.REASONING), of(Kind.CALL)) == (answer, reasoning, malformed)
+        assert (of(PieceKind.ANSWER), of(PieceKind.REASONING), of(PieceKind.CALL)) == (answer, reasoning, malformed)
         assert [(piece.call.name, piece.call.arguments) for piece in pieces if piece.call] == calls
         assert "".join(said) == answer
 
 
 def test_without_tools_a_call_is_text():
-    assert Parser([], tools=False, reasoning=False).push(F) == [(Kind.ANSWER, F, None)]
+    assert Parser([], tools=False, reasoning=False).push(F) == [(PieceKind.ANSWER, F, None)]
 
 
 PROSE = (

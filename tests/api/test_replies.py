@@ -6,11 +6,11 @@ import threading
 import numpy as np
 import pytest
 
+from bench.support import checkpoint, models
+from bench.support.waiting import eventually
 from runtime import AudioChunk, InputError, ReasoningDelta, TextDelta, ToolCall
-from runtime.engine.ticket import Ticket
+from runtime.engine.handle import RequestHandle
 from tests.api.script import drawn_by_slot, frames, settles
-from tests.support import checkpoint, models
-from tests.support.waiting import eventually
 
 TOOLS = [{"type": "function", "function": {"name": "time", "parameters": {"type": "object"}}}]
 BODY = '\n{"name": "time", "arguments": {"zone": "UTC"}}\n'
@@ -77,7 +77,7 @@ def test_a_malformed_call_is_returned_and_not_spoken(builtin, script):
 def test_the_host_feeds_the_same_tokens_as_the_core_and_only_when_it_must(builtin, script, monkeypatch):
     script.write("Hi", " ", b"\xc3", b"\xa9", " <", "b> ")
     with monkeypatch.context() as patch:
-        patch.delattr(Ticket, "say")
+        patch.delattr(RequestHandle, "say")
         through = builtin.chat("Hi", seed=0, **SPEECH)
     assert script.fed == script.tokens[:-1]
     watched = builtin.chat("Hi", seed=0, tools=TOOLS, **SPEECH)

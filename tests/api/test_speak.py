@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from bench.support import checkpoint, models
 from runtime import AudioChunk, InputError, TextDelta
 from runtime.engine.memory import Capacity, Footprint, Memory
-from runtime.models.presets import preset_config
-from runtime.reply import speaking
+from runtime.features import speak
+from runtime.loading.presets import preset_config
 from tests.api.script import frames, settles
-from tests.support import checkpoint, models
 
 SENTENCES = [
     "The first sentence is long enough to be a passage.",
@@ -38,7 +38,7 @@ def brief(monkeypatch):
 @pytest.mark.parametrize(("model", "voice"), [("tiny", "ethan"), ("voice_only", "aiden")])
 def test_speech_is_that_of_transformers_talker(request, model, voice):
     omni, saved, text = request.getfixturevalue(model), models.saved("tiny"), "Say it."
-    inputs = checkpoint.processor_inputs(saved.config, [checkpoint.turn("user", speaking.INSTRUCTION)])
+    inputs = checkpoint.processor_inputs(saved.config, [checkpoint.turn("user", speak.INSTRUCTION)])
     forced = [*map(ord, text), saved.config["im_end_token_id"]]
 
     def force(ids, scores):
@@ -77,7 +77,7 @@ def test_long_text_is_its_passages_end_to_end(request, model, brief):
 
 
 def passages(*pieces):
-    tokens = speaking.passages(pieces, SimpleNamespace(encode=list))
+    tokens = speak.passages(pieces, SimpleNamespace(encode=list))
     return ["".join(map("".join, run)) for ended, run in itertools.groupby(tokens, lambda t: t is None) if not ended]
 
 
@@ -154,6 +154,6 @@ def test_a_speech_only_load_only_speaks(voice_only):
 
 
 def test_a_speech_only_load_of_the_full_model_fits_10_gb():
-    capacity, memory = Capacity(max_context=speaking.CONTEXT), Memory(10**10, 10**10)
+    capacity, memory = Capacity(max_context=speak.CONTEXT), Memory(10**10, 10**10)
     plan = Footprint(preset_config("random:30b"), torch.bfloat16, capacity, speech_only=True).plan(memory, fill=True)
-    assert plan.cache_tokens == capacity.max_streams * speaking.CONTEXT
+    assert plan.cache_tokens == capacity.max_streams * speak.CONTEXT

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from bench.support import media, speech
+from bench.support.speech import RATE
 from runtime import InputError, Segment, Transcript, Usage
+from runtime.features.transcribe import splitter
+from runtime.features.transcribe.transcriber import Transcriber, instruction, without_loops
+from runtime.features.voice_activity import WINDOW, VoiceDetector
 from runtime.inputs.options import Limits
-from runtime.transcription import splitter
-from runtime.transcription.transcriber import Transcriber, instruction, without_loops
-from runtime.voice_activity import WINDOW, VoiceDetector
 from tests.api.script import settles
-from tests.support import media, speech
-from tests.support.speech import RATE
 
 VOICE = speech.babble(3)
 

@@ -7,9 +7,9 @@ import pytest
 
 from bench import parity
 from bench.subject import Subject
+from bench.support import models
 from bench.workload import Lengths, asking, picture, sound
 from runtime.kernels.ops import Ops
-from tests.support import models
 
 ALLOW = 1.5
 CASES = {"sound and picture": asking(sound(1.3, 0), picture(64, 96, 0), {"type": "text", "text": "Well?"})}

@@ -152,7 +152,7 @@ def test_tuning_keeps_each_winner_in_the_shipped_file_and_a_copy(monkeypatch, ou
     def measure(case, *rest):
         if case == "interrupted":
             raise KeyboardInterrupt
-        return Tuned({case: tuning.Tiles(n=8)}, 2.0, 1.0, [], {})
+        return Tuned({case: tuning.LaunchConfig(n=8)}, 2.0, 1.0, [], {})
 
     monkeypatch.setattr(doctor, "tune", measure)
     with pytest.raises(KeyboardInterrupt):

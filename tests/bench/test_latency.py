@@ -14,10 +14,10 @@ import torch
 
 from bench import baseline, latency, routing, workload
 from bench.subject import Subject
+from bench.support import checkpoint
 from bench.timing import Runtime
 from bench.workload import Lengths
-from runtime.models import presets
-from tests.support import checkpoint
+from runtime.loading import presets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*random weights")
 

@@ -13,8 +13,8 @@ from aiohttp.test_utils import TestServer
 from bench import callers, load, soak
 from bench.callers import Level, Workload
 from bench.player import Player
+from bench.support import media
 from bench.workload import Lengths
-from tests.support import media
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*random weights")
 

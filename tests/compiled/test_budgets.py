@@ -5,19 +5,19 @@ from functools import partial
 import pytest
 import torch
 
-from runtime._core import Kind, Shape
+from bench.support import full_size
+from runtime._core import StepKind, StepShape
 from runtime.engine.memory import GIB
-from runtime.models.presets import preset_config
-from tests.compiled import full_size
+from runtime.loading.presets import preset_config
 
 CONFIG = preset_config("random:30b")
-TOKEN = [Shape(kind=Kind.THINK, rows=1)]
-FRAME = [Shape(kind=Kind.TALK, rows=1), Shape(kind=Kind.VOCODE, rows=1, frames=1)]
+TOKEN = [StepShape(kind=StepKind.THINK, rows=1)]
+FRAME = [StepShape(kind=StepKind.TALK, rows=1), StepShape(kind=StepKind.VOCODE, rows=1, frames=1)]
 
 
-def run(stages, shapes):
+def run(runner, shapes):
     for shape in shapes:
-        stages.run(shape)
+        runner.run(shape)
 
 
 @pytest.fixture(scope="module")
@@ -25,18 +25,22 @@ def traces():
     def largest_picture():
         side = int(CONFIG.vision.max_pixels**0.5)
         frame = torch.empty((1, side, side, 3), dtype=torch.uint8, device="cuda")
-        list(stages.encode.model.vision(frame, (1, side // 16, side // 16)))
+        list(runner.encode.model.vision(frame, (1, side // 16, side // 16)))
 
-    with full_size.stages_on(90, CONFIG, full_size.full_plan().cache_tokens) as (gpu, stages):
+    with full_size.runner_on(90, CONFIG, full_size.full_plan().cache_tokens) as (gpu, runner):
         steps = {
             "idle": lambda: None,
-            "token": partial(run, stages, TOKEN),
-            "frame": partial(run, stages, FRAME),
-            "shared pass": partial(run, stages, [Shape(kind=Kind.THINK, rows=64, thinker_rows=1024, talker_rows=1024)]),
-            "longest graph": partial(run, stages, [Shape(kind=Kind.THINK, thinker_rows=2048, talker_rows=2048)]),
-            "longest pass": partial(run, stages, [Shape(kind=Kind.THINK, thinker_rows=4096, talker_rows=4096)]),
-            "largest packet": partial(run, stages, [Shape(kind=Kind.VOCODE, rows=16, frames=8)]),
-            "longest sound": partial(stages.encode.hear, 32),
+            "token": partial(run, runner, TOKEN),
+            "frame": partial(run, runner, FRAME),
+            "shared pass": partial(
+                run, runner, [StepShape(kind=StepKind.THINK, rows=64, thinker_rows=1024, talker_rows=1024)]
+            ),
+            "longest graph": partial(
+                run, runner, [StepShape(kind=StepKind.THINK, thinker_rows=2048, talker_rows=2048)]
+            ),
+            "longest pass": partial(run, runner, [StepShape(kind=StepKind.THINK, thinker_rows=4096, talker_rows=4096)]),
+            "largest packet": partial(run, runner, [StepShape(kind=StepKind.VOCODE, rows=16, frames=8)]),
+            "longest sound": partial(runner.encode.encode_audio, 32),
             "largest picture": largest_picture,
         }
         return {name: gpu.trace(step) for name, step in steps.items()}

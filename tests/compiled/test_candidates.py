@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from bench.support.candidates import every_candidate
+from bench.support.compile import CARDS, LaunchError, fake_gpu
 from runtime.doctor.catalogue import catalogue
 from runtime.doctor.check import launched
-from runtime.models.presets import preset_config
-from tests.support.candidates import every_candidate
-from tests.support.compile import CARDS, LaunchError, fake_gpu
+from runtime.loading.presets import preset_config
 
 CASES = catalogue(preset_config("random:30b"), batches=True)
 

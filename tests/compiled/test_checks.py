@@ -1,4 +1,4 @@
-"""The checks of tests/support/compile.py pass sound code and catch a planted fault."""
+"""The checks of bench/support/compile.py pass sound code and catch a planted fault."""
 
 import pytest
 import torch
@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from triton.compiler import CompilationError
 
+from bench.support.compile import CARDS, LaunchError, fake_gpu
 from runtime.kernels import hardware
-from tests.support.compile import CARDS, LaunchError, fake_gpu
 from tests.support.ordering import hazards
 
 
@@ -52,7 +52,7 @@ def empty(*shape):
 
 def scale(weights, count=2, early=True, grid=(1,)):
     x = empty(1024)
-    scale_kernel[grid](x, weights, count, EARLY=early, **hardware.chained(hardware.card_of(x.device)))
+    scale_kernel[grid](x, weights, count, EARLY=early, **hardware.chained(hardware.device_info(x.device)))
 
 
 def matmul(side, **options):

@@ -2,15 +2,15 @@
 
 import pytest
 
-from runtime._core import Kind, Shape
-from tests.compiled import full_size
-from tests.support.compile import CARDS
+from bench.support import full_size
+from bench.support.compile import CARDS
+from runtime._core import StepKind, StepShape
 from tests.support.ordering import hazards
 
 
 def traced(capability, choose_steps):
-    with full_size.stages_on(capability, full_size.shallow_config()) as (gpu, stages):
-        return gpu.trace(lambda: [step() for step in choose_steps(stages)])
+    with full_size.runner_on(capability, full_size.shallow_config()) as (gpu, runner):
+        return gpu.trace(lambda: [step() for step in choose_steps(runner)])
 
 
 def binaries(capability, choose_steps):
@@ -18,7 +18,7 @@ def binaries(capability, choose_steps):
 
 
 def running(*shapes):
-    return lambda stages: [lambda shape=shape: stages.run(shape) for shape in shapes]
+    return lambda runner: [lambda shape=shape: runner.run(shape) for shape in shapes]
 
 
 def named(found, *kernels):
@@ -40,7 +40,10 @@ def test_every_launch_compiles_and_fits_and_waits_for_its_inputs(capability):
 
 def test_decode_kernels_on_hopper():
     steps = running(
-        *(Shape(kind=kind, rows=1, frames=kind == Kind.VOCODE) for kind in (Kind.THINK, Kind.TALK, Kind.VOCODE))
+        *(
+            StepShape(kind=kind, rows=1, frames=kind == StepKind.VOCODE)
+            for kind in (StepKind.THINK, StepKind.TALK, StepKind.VOCODE)
+        )
     )
     found = binaries(90, steps)
     assert [binary.launch.name for binary in found if binary.spilled_bytes] == []
@@ -54,8 +57,8 @@ def test_decode_kernels_on_hopper():
 
 
 def test_prefill_kernels_use_hoppers_matrix_instructions():
-    long_pass = running(Shape(kind=Kind.THINK, thinker_rows=1024, talker_rows=1024))
-    found = binaries(90, lambda stages: [*long_pass(stages), stages.encode._run_the_rest])
+    long_pass = running(StepShape(kind=StepKind.THINK, thinker_rows=1024, talker_rows=1024))
+    found = binaries(90, lambda runner: [*long_pass(runner), runner.encode.warm_eager_parts])
     kernels = "grouped_gemm_kernel", "prefill_attention_kernel", "patch_embed_kernel", "window_attention_kernel"
     for binary in named(found, *kernels):
         assert binary.count("HGMMA"), binary.launch.name

@@ -13,17 +13,17 @@ import torch
 import triton
 from cuda.bindings import nvrtc
 
-from runtime._core import Kind, Shape
+from bench.support.compile import CARDS
+from bench.support.full_size import runner_on
+from runtime._core import StepKind, StepShape
 from runtime.kernels.ops import Ops
 from runtime.kernels.persistent_mtp import OPTIONS, Grid, Operands
+from runtime.loading.presets import preset_config
 from runtime.models.model import Speech
-from runtime.models.presets import preset_config
 from runtime.models.weights import Weights
-from tests.compiled.full_size import stages_on
-from tests.support.compile import CARDS
 
 CONFIG = preset_config("random:30b")
-FRAME = (Shape(kind=Kind.TALK, rows=1), Shape(kind=Kind.VOCODE, rows=1, frames=1))
+FRAME = (StepShape(kind=StepKind.TALK, rows=1), StepShape(kind=StepKind.VOCODE, rows=1, frames=1))
 
 
 @dataclass
@@ -50,8 +50,8 @@ class Compiled:
 
 
 def source(capability, streams, dtype=torch.bfloat16, **changes):
-    speech = Speech(Weights(torch.device("meta"), dtype), CONFIG.speech, CONFIG.thinker.width, Ops())
-    grid = replace(Grid.on(CARDS[capability], CONFIG.speech.mtp.width), **changes)
+    speech = Speech(Weights(torch.device("meta"), dtype), CONFIG.speech, CONFIG.thinker.hidden_size, Ops())
+    grid = replace(Grid.on(CARDS[capability], CONFIG.speech.mtp.hidden_size), **changes)
     return Operands(speech.mtp.kernel_weights(), streams, grid).source()
 
 
@@ -108,11 +108,11 @@ def test_a_card_too_small_for_the_ring_is_refused():
 
 
 def test_a_frame_is_at_most_260_launches():
-    with stages_on(90, CONFIG) as (gpu, stages):
-        choice, calls = stages.talk.mtp_choice, []
-        operands = Operands(choice.mtp.kernel_weights(), 1, Grid.on(gpu.card, CONFIG.speech.mtp.width))
+    with runner_on(90, CONFIG) as (gpu, runner):
+        choice, calls = runner.talk.mtp_choice, []
+        operands = Operands(choice.mtp.kernel_weights(), 1, Grid.on(gpu.card, CONFIG.speech.mtp.hidden_size))
         choice.kernels[1] = lambda *arguments: calls.append(operands.tensors(*arguments))
-        trace = gpu.trace(lambda: [stages.run(shape) for shape in FRAME])
+        trace = gpu.trace(lambda: [runner.run(shape) for shape in FRAME])
     [tensors] = calls
     assert all(tensor.is_cuda for tensor in tensors)
     assert trace.launches + len(calls) <= 260

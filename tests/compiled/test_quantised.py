@@ -7,42 +7,45 @@ from functools import partial
 import pytest
 import torch
 
-from runtime._core import Kind, Shape
+from bench.support.compile import CARDS, fake_gpu
+from bench.support.full_size import shallow_config
+from runtime._core import StepKind, StepShape
 from runtime.doctor.fit import idle_card
+from runtime.engine.device import Stream
 from runtime.engine.memory import GIB, Capacity, limits_for
-from runtime.engine.stages import Stages
-from runtime.engine.stream import Stream
+from runtime.engine.runner import ModelRunner
 from runtime.kernels.ops import TritonOps
 from runtime.kernels.packed import BITS, SCHEMES, Scheme
-from runtime.loading import Source
+from runtime.loading.source import ModelSource
 from runtime.models.model import Model
 from runtime.models.weights import Weights
-from tests.compiled.full_size import shallow_config
-from tests.support.compile import CARDS, fake_gpu
 from tests.support.ordering import hazards
 
 TOKEN, SHORT, LONG = (
-    Shape(kind=Kind.THINK, **rows) for rows in ({"rows": 1}, {"thinker_rows": 32}, {"thinker_rows": 1024})
+    StepShape(kind=StepKind.THINK, **rows) for rows in ({"rows": 1}, {"thinker_rows": 32}, {"thinker_rows": 1024})
 )
-FRAME = Shape(kind=Kind.TALK, rows=1)
+FRAME = StepShape(kind=StepKind.TALK, rows=1)
 # One of each kind, with the groups and scales that published checkpoints and `quantize=` have between them.
 HELD = {"int4": Scheme("int4", 32, torch.bfloat16), "int8": SCHEMES["int8"], "fp8": Scheme("fp8", 128, torch.float32)}
 
 
 @contextmanager
-def stages_on(capability, config, schemes, capacity):
+def runner_on(capability, config, schemes, capacity):
     with fake_gpu(capability) as gpu, torch.inference_mode():
         device = torch.device("cuda", 0)
         model = Model(config, Weights(device, torch.bfloat16, schemes), TritonOps())
-        yield gpu, Stages(model, limits_for(model, capacity, capacity.max_context), Stream(device, fixed_shapes=True))
+        yield (
+            gpu,
+            ModelRunner(model, limits_for(model, capacity, capacity.max_context), Stream(device, fixed_shapes=True)),
+        )
 
 
 def binaries(capability, scheme, *shapes):
     def schemes(name, shape):
         return scheme if name.startswith(("thinker.", "talker.model.")) else None
 
-    with stages_on(capability, shallow_config(), schemes, Capacity(4096, 1)) as (gpu, stages):
-        trace = gpu.trace(lambda: [stages.run(shape) for shape in shapes])
+    with runner_on(capability, shallow_config(), schemes, Capacity(4096, 1)) as (gpu, runner):
+        trace = gpu.trace(lambda: [runner.run(shape) for shape in shapes])
     packed = replace(trace, order=[launch for launch in trace.kernels if launch.arguments.get("KIND")])
     assert capability != 90 or hazards(trace) == []
     return packed.binaries()
@@ -87,12 +90,12 @@ def test_packed_prefill_on_hopper(kind):
 
 
 def test_the_24_gb_set_up_keeps_to_its_plan_and_to_the_launch_budget():
-    source, capacity = Source.find("random:30b", quantize="int4", quantize_talker="int4"), Capacity(4096, 1)
+    source, capacity = ModelSource.find("random:30b", quantize="int4", quantize_talker="int4"), Capacity(4096, 1)
     plan = source.footprint(torch.bfloat16, capacity).plan(idle_card(24_564), fill=False)
-    longest = Shape(kind=Kind.THINK, thinker_rows=4096, talker_rows=4096)
-    with stages_on(89, source.config, source.schemes("int4", "int4"), capacity) as (gpu, stages):
+    longest = StepShape(kind=StepKind.THINK, thinker_rows=4096, talker_rows=4096)
+    with runner_on(89, source.config, source.schemes("int4", "int4"), capacity) as (gpu, runner):
         at_rest = gpu.allocated_bytes
-        token, prefill = (gpu.trace(partial(stages.run, shape)) for shape in (TOKEN, longest))
+        token, prefill = (gpu.trace(partial(runner.run, shape)) for shape in (TOKEN, longest))
     assert token.launches <= 350
     assert token.syncs == prefill.syncs == []
     assert at_rest == pytest.approx(plan.used - plan.activations, abs=0.02 * GIB)

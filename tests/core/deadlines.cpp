@@ -10,14 +10,14 @@ using namespace omni;
 namespace {
 
 double assumed_seconds(const Step& step) {
-  const Shape& shape = step.shape;
-  if (shape.kind == Kind::Encode) return shape.thinker_rows > 100 ? 0.015 : 0.003;
-  if (shape.kind == Kind::Talk) return 0.0017 + 0.00005 * shape.rows;
-  if (shape.kind == Kind::Vocode) return 0.0004 + 0.00002 * shape.rows * shape.frames;
+  const StepShape& shape = step.shape;
+  if (shape.kind == StepKind::Encode) return shape.thinker_rows > 100 ? 0.015 : 0.003;
+  if (shape.kind == StepKind::Talk) return 0.0017 + 0.00005 * shape.rows;
+  if (shape.kind == StepKind::Vocode) return 0.0004 + 0.00002 * shape.rows * shape.frames;
   if (!shape.prefills()) return 0.0014 + 0.0215 * (1 - std::pow(15.0 / 16, shape.rows));  // by experts touched
   double seconds = shape.thinker_rows ? 0.023 + 10e-6 * shape.thinker_rows : 0.003 + 2e-6 * shape.talker_rows;
-  for (const Run& run : step.thinker_runs) seconds += 2e-9 * run.rows * run.start;
-  for (const Run& run : step.talker_runs) seconds += 0.4e-9 * run.rows * run.start;
+  for (const PrefillChunk& run : step.thinker_chunks) seconds += 2e-9 * run.rows * run.start;
+  for (const PrefillChunk& run : step.talker_chunks) seconds += 0.4e-9 * run.rows * run.start;
   return seconds;
 }
 
@@ -25,7 +25,7 @@ double assumed_seconds(const Step& step) {
 
 int main(int, char** argv) {
   const int callers = std::atoi(argv[1]), long_rows = std::atoi(argv[2]);
-  Limits limits;
+  EngineLimits limits;
   limits.slots = callers + 1;
   limits.table_width = limits.thinker_pages = limits.talker_pages = 4096;
   limits.shared_chunk = 1024;
@@ -41,10 +41,10 @@ int main(int, char** argv) {
   uint64_t last_id = 0;
   auto ask = [&](int rows) {
     Caller caller = make_caller(++last_id, std::vector<int32_t>(rows, last_id + 1), rows, limits);
-    caller.order.media_begin = 4;
-    caller.order.media_end = rows - 6;
-    caller.order.thinker.least_draws = caller.order.thinker.most_draws = 35;
-    caller.order.talker.least_draws = caller.order.talker.most_draws = 125;
+    caller.spec.media_begin = 4;
+    caller.spec.media_end = rows - 6;
+    caller.spec.thinker.min_tokens = caller.spec.thinker.max_tokens = 35;
+    caller.spec.talker.min_tokens = caller.spec.talker.max_tokens = 125;
     CHECK(simulator.submit(std::move(caller)));
     return last_id;
   };
@@ -54,7 +54,8 @@ int main(int, char** argv) {
   while (simulator.now < start + 15 || !simulator.idle()) {
     if (long_rows && !long_id && simulator.now > start + 3) long_id = ask(long_rows);
     const bool open = simulator.now < start + 15 || long_is_live();
-    while (open && static_cast<int>(simulator.scheduler.roster.requests.size()) < callers + long_is_live()) ask(75);
+    while (open && static_cast<int>(simulator.scheduler.request_pool.requests.size()) < callers + long_is_live())
+      ask(75);
     simulator.tick();
   }
 
@@ -65,7 +66,7 @@ int main(int, char** argv) {
     speech += static_cast<double>(caller.samples.size()) / limits.sample_rate;
     // The first callers all arrive at once.
     if (id != long_id && static_cast<int>(id) > callers)
-      waits.push_back(*caller.summary->moments.first_audio - caller.arrival);
+      waits.push_back(*caller.summary->timestamps.first_audio - caller.arrival);
   }
   std::sort(waits.begin(), waits.end());
   std::string packets, opening;
@@ -77,6 +78,6 @@ int main(int, char** argv) {
   std::printf(
       R"({"dry_seconds": %g, "speech_a_second": %g, "p50": %g, "p95": %g, "long_wait": %g, "packets": [%s], "opening": [%s]})",
       dry, speech / (simulator.now - start), waits[waits.size() / 2], waits[waits.size() * 95 / 100],
-      long_caller ? *long_caller->summary->moments.first_audio - long_caller->arrival : 0, packets.c_str(),
+      long_caller ? *long_caller->summary->timestamps.first_audio - long_caller->arrival : 0, packets.c_str(),
       opening.c_str());
 }

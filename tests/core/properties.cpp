@@ -13,38 +13,38 @@ struct Expected {
   std::vector<int32_t> tokens, codes;
 };
 
-Expected alone(const Caller& caller, const Limits& limits) {
-  const Order& order = caller.order;
+Expected alone(const Caller& caller, const EngineLimits& limits) {
+  const RequestSpec& spec = caller.spec;
   Expected expected;
   uint64_t text_seen = 0, speech_seen = 0;
-  for (int row = 0; row < order.thinker.prompt_rows; ++row) {
+  for (int row = 0; row < spec.thinker.prompt_rows; ++row) {
     text_seen = mix(text_seen, caller.prompt[row]);
-    if (row + 1 == order.talker.prompt_rows) speech_seen = text_seen;
+    if (row + 1 == spec.talker.prompt_rows) speech_seen = text_seen;
   }
   std::vector<int32_t> text;
-  for (int draw = 0; draw < order.thinker.most_draws; ++draw) {
-    const int32_t token = toy_draw(text_seen, draw_key(order.seed, false, draw), draw >= order.thinker.least_draws);
+  for (int draw = 0; draw < spec.thinker.max_tokens; ++draw) {
+    const int32_t token = toy_draw(text_seen, sampling_key(spec.seed, false, draw), draw >= spec.thinker.min_tokens);
     expected.tokens.push_back(token);
     if (token == kEndToken) break;
     text.push_back(token);
     text_seen = mix(text_seen, token);
   }
   const int length = static_cast<int>(text.size());
-  for (int frame = 0, code = kOpeningCode; length > 0 && frame < order.talker.most_draws; ++frame) {
+  for (int frame = 0, code = kOpeningCode; length > 0 && frame < spec.talker.max_tokens; ++frame) {
     const int32_t said = frame < length ? text[frame] : frame == length ? limits.text_end : limits.text_pad;
     speech_seen = mix(speech_seen, mix(said, code));
-    code = toy_draw(speech_seen, draw_key(order.seed, true, frame), frame >= order.talker.least_draws);
+    code = toy_draw(speech_seen, sampling_key(spec.seed, true, frame), frame >= spec.talker.min_tokens);
     if (code == kCodecEnd) break;
     expected.codes.push_back(code);
   }
   return expected;
 }
 
-void audit(const Roster& roster, const Limits& limits) {
+void audit(const RequestPool& request_pool, const EngineLimits& limits) {
   for (auto [which, pool] :
-       {std::pair{&Request::thinker, &roster.thinker_pool}, {&Request::talker, &roster.talker_pool}}) {
+       {std::pair{&Request::thinker, &request_pool.thinker_pool}, {&Request::talker, &request_pool.talker_pool}}) {
     std::map<int, int> holders;
-    for (const Request& request : roster.requests) {
+    for (const Request& request : request_pool.requests) {
       for (int page : (request.*which).pages) ++holders[page];
     }
     CHECK(holders.count(PagePool::kSpare) == 0);
@@ -52,18 +52,18 @@ void audit(const Roster& roster, const Limits& limits) {
     CHECK(static_cast<int>(holders.size()) + pool->available() == pool->usable());
   }
   std::set<int> slots;
-  for (const Request& request : roster.requests) CHECK(request.slot < 0 || slots.insert(request.slot).second);
-  CHECK(static_cast<int>(slots.size()) + roster.census().free_slots == limits.slots);
+  for (const Request& request : request_pool.requests) CHECK(request.slot < 0 || slots.insert(request.slot).second);
+  CHECK(static_cast<int>(slots.size()) + request_pool.stats().free_slots == limits.slots);
 }
 
 struct Totals {
-  long finished = 0, aborted = 0, refused = 0, cached = 0, pauses = 0;
+  long finished = 0, aborted = 0, refused = 0, cached = 0, preemptions = 0;
 } totals;
 
 void run(unsigned seed) {
   std::mt19937 random(seed);
   auto between = [&](int least, int most) { return least + static_cast<int>(random() % (most - least + 1)); };
-  Limits limits;
+  EngineLimits limits;
   limits.slots = between(1, 9);
   limits.waiting = between(0, 12);
   limits.page_size = 4;
@@ -82,35 +82,34 @@ void run(unsigned seed) {
   limits.text_pad = 101;
   // From far faster than speech to far slower.
   const double pace = 0.0002 * (1 << between(0, 9));
-  Simulator simulator(limits, [&](const Step&) { return pace * between(1, 4); }, pace * between(0, 5) + 1e-6);
+  Simulator simulator(
+      limits, [&](const Step&) { return pace * between(1, 4); }, pace * between(0, 5) + 1e-6);
 
   const int eagerness = between(2, 30);
   long ticks = 0;
   for (uint64_t id = 1; id <= 40 || !simulator.idle(); simulator.tick()) {
     CHECK(++ticks < 200'000);  // or a request starves
-    audit(simulator.scheduler.roster, limits);
-    if (Request* victim = between(0, 6) == 0 ? simulator.scheduler.roster.find(between(1, 400)) : nullptr) {
+    audit(simulator.scheduler.request_pool, limits);
+    if (Request* victim = between(0, 6) == 0 ? simulator.scheduler.request_pool.find(between(1, 400)) : nullptr) {
       simulator.scheduler.abort(*victim, Ending::Cancelled);
     }
-    if (Request* held = simulator.scheduler.roster.find(between(1, 200)))
+    if (Request* held = simulator.scheduler.request_pool.find(between(1, 200)))
       simulator.scheduler.release(*held, simulator.now);
     if (id > 40 || between(0, eagerness) > 0) continue;
     std::vector<int32_t> prompt(between(1, 60), between(1, 3));
     std::generate(prompt.begin() + between(0, prompt.size()), prompt.end(), [&] { return between(1, 1000); });
     const int rows = static_cast<int>(prompt.size()), talker_rows = between(0, 3) ? between(1, rows) : 0;
     Caller caller = make_caller(id++, std::move(prompt), talker_rows, limits);
-    Order& order = caller.order;
-    order.thinker.most_draws = between(0, 40);
-    order.thinker.least_draws = between(0, 20);
-    order.talker.most_draws = talker_rows && order.thinker.most_draws ? between(1, 40) : 0;
-    order.talker.least_draws = between(0, 30);
-    order.media_begin = between(0, rows);
-    order.media_end = between(0, rows);
-    order.live = between(0, 3);
-    order.played = between(0, 3);
-    order.held = !between(0, 5);
-    order.patient = !between(0, 5);
-    if (!between(0, 9)) order.timeout = pace * between(0, 200);
+    RequestSpec& spec = caller.spec;
+    spec.thinker.max_tokens = between(0, 40);
+    spec.thinker.min_tokens = between(0, 20);
+    spec.talker.max_tokens = talker_rows && spec.thinker.max_tokens ? between(1, 40) : 0;
+    spec.talker.min_tokens = between(0, 30);
+    spec.media_begin = between(0, rows);
+    spec.media_end = between(0, rows);
+    spec.priority = between(0, 1) ? Priority::Realtime : static_cast<Priority>(between(1, 3));
+    spec.held = !between(0, 5);
+    if (!between(0, 9)) spec.timeout = pace * between(0, 200);
     totals.refused += !simulator.submit(std::move(caller));
   }
 
@@ -129,9 +128,9 @@ void run(unsigned seed) {
     ++(aborted ? totals.aborted : totals.finished);
     totals.cached += caller.summary->cached_tokens;
   }
-  const Census census = simulator.scheduler.roster.census();
-  CHECK(census.thinker_pages_held == 0 && census.talker_pages_held == 0 && census.free_slots == limits.slots);
-  totals.pauses += census.pauses;
+  const EngineStats stats = simulator.scheduler.request_pool.stats();
+  CHECK(stats.thinker_pages_held == 0 && stats.talker_pages_held == 0 && stats.free_slots == limits.slots);
+  totals.preemptions += stats.preemptions;
 }
 
 }  // namespace
@@ -141,6 +140,6 @@ int main(int, char** argv) {
     std::fprintf(stderr, "seed %d\n", seed);
     run(seed);
   }
-  std::printf(R"({"finished": %ld, "aborted": %ld, "refused": %ld, "cached": %ld, "pauses": %ld})", totals.finished,
-              totals.aborted, totals.refused, totals.cached, totals.pauses);
+  std::printf(R"({"finished": %ld, "aborted": %ld, "refused": %ld, "cached": %ld, "preemptions": %ld})",
+              totals.finished, totals.aborted, totals.refused, totals.cached, totals.preemptions);
 }

@@ -1,7 +1,7 @@
 // Drives the scheduler as the loop does, on a simulated clock, with a toy model in place of the device.
 //
 // The toy keeps a number in each cache cell and draws from a hash of every cell that a sequence can see. So a page
-// that is shared wrongly, given back early or not filled again after a pause changes the reply.
+// that is shared wrongly, given back early or not filled again after a preemption changes the reply.
 #pragma once
 
 #include <cstdio>
@@ -34,29 +34,29 @@ inline int32_t toy_draw(uint64_t seen, int32_t key, bool may_end) {
 }
 
 struct Caller {
-  Order order;
+  RequestSpec spec;
   std::vector<int32_t> prompt;
-  std::shared_ptr<Output> output;
+  std::shared_ptr<OutputQueue> output;
   double arrival = 0;
   std::vector<int32_t> tokens;
   std::vector<float> samples;
   std::vector<size_t> packet_sizes;
-  std::optional<Summary> summary;
+  std::optional<RequestSummary> summary;
 };
 
 // The Talker's prompt is a copy of the start of the Thinker's, read from the Thinker's pages.
-inline Caller make_caller(uint64_t id, std::vector<int32_t> prompt, int talker_rows, const Limits& limits) {
+inline Caller make_caller(uint64_t id, std::vector<int32_t> prompt, int talker_rows, const EngineLimits& limits) {
   Caller caller;
-  caller.order.id = caller.order.seed = id;
-  caller.order.end_tokens = {kEndToken};
-  caller.order.thinker.prompt_rows = static_cast<int>(prompt.size());
-  caller.order.talker.prompt_rows = talker_rows;
+  caller.spec.id = caller.spec.seed = id;
+  caller.spec.end_tokens = {kEndToken};
+  caller.spec.thinker.prompt_rows = static_cast<int>(prompt.size());
+  caller.spec.talker.prompt_rows = talker_rows;
   uint64_t chain = 0;
   for (int row = 0; row < static_cast<int>(prompt.size()); ++row) {
     chain = mix(chain, prompt[row]);
     if ((row + 1) % limits.page_size != 0) continue;
-    caller.order.thinker.keys.push_back({chain, 0});
-    if (row < talker_rows) caller.order.talker.keys.push_back({chain, 0});
+    caller.spec.thinker.keys.push_back({chain, 0});
+    if (row < talker_rows) caller.spec.talker.keys.push_back({chain, 0});
   }
   caller.prompt = std::move(prompt);
   return caller;
@@ -66,7 +66,7 @@ class Simulator {
  public:
   using Cost = std::function<double(const Step&)>;
 
-  Simulator(const Limits& limits, Cost cost, double host_seconds)
+  Simulator(const EngineLimits& limits, Cost cost, double host_seconds)
       : scheduler(limits), limits_(limits), cost_(std::move(cost)), host_seconds_(host_seconds) {
     for (Cache* cache : {&thinker_, &talker_}) {
       cache->cells.resize((std::max(limits.thinker_pages, limits.talker_pages) + 1) * limits.page_size);
@@ -77,23 +77,23 @@ class Simulator {
 
   Scheduler scheduler;
   std::map<uint64_t, Caller> callers;
-  std::vector<Shape> launched;
+  std::vector<StepShape> launched;
   double now = 1;
 
   bool submit(Caller caller) {
-    caller.output = std::make_shared<Output>();
+    caller.output = std::make_shared<OutputQueue>();
     caller.arrival = now;
-    if (!scheduler.roster.add(caller.order, caller.output, now)) return false;
-    callers.emplace(caller.order.id, std::move(caller));
+    if (!scheduler.request_pool.add(caller.spec, caller.output, now)) return false;
+    callers.emplace(caller.spec.id, std::move(caller));
     return true;
   }
 
-  bool idle() const { return scheduler.roster.requests.empty() && flights_.empty() && !host_; }
+  bool idle() const { return scheduler.request_pool.requests.empty() && flights_.empty() && !host_; }
 
   // Launches what it can, then moves to the next event, or a millisecond on.
   void tick() {
     while (flights_.size() < 2) {
-      std::optional<Step> step = scheduler.next(now);
+      std::optional<Step> step = scheduler.schedule(now);
       if (!step) break;
       if (step->on_host()) {
         CHECK(!host_);
@@ -103,10 +103,10 @@ class Simulator {
         launch(std::move(*step));
       }
     }
-    scheduler.roster.departed.clear();
+    scheduler.request_pool.departed.clear();
     now = std::min(host_ ? host_done_at_ : kNever, flights_.empty() ? now + 0.001 : flights_.front().done_at);
     if (!flights_.empty() && flights_.front().done_at <= now) {
-      scheduler.retire(flights_.front().step, flights_.front().step.shape, flights_.front().results.data(), now);
+      scheduler.collect(flights_.front().step, flights_.front().step.shape, flights_.front().results.data(), now);
       flights_.pop_front();
     } else if (host_ && host_done_at_ <= now) {
       finish_host_step();
@@ -129,13 +129,13 @@ class Simulator {
   };
 
   static void read(Caller& caller) {
-    News news = caller.output->take();
-    caller.tokens.insert(caller.tokens.end(), news.tokens.begin(), news.tokens.end());
-    for (auto& packet : news.packets) {
+    OutputBatch outputs = caller.output->take();
+    caller.tokens.insert(caller.tokens.end(), outputs.tokens.begin(), outputs.tokens.end());
+    for (auto& packet : outputs.packets) {
       caller.samples.insert(caller.samples.end(), packet.begin(), packet.end());
       caller.packet_sizes.push_back(packet.size());
     }
-    if ((caller.summary = news.summary)) caller.output.reset();
+    if ((caller.summary = outputs.summary)) caller.output.reset();
   }
 
   uint64_t& cell(Cache& cache, int slot, int index) {
@@ -151,13 +151,13 @@ class Simulator {
 
   void finish_host_step() {
     Step step = *std::exchange(host_, std::nullopt);
-    for (auto [cache, runs] : {std::pair{&thinker_, &step.thinker_runs}, {&talker_, &step.talker_runs}}) {
-      for (Run& run : *runs)
+    for (auto [cache, runs] : {std::pair{&thinker_, &step.thinker_chunks}, {&talker_, &step.talker_chunks}}) {
+      for (PrefillChunk& run : *runs)
         std::copy(run.pages.begin(), run.pages.end(), &cache->table[run.slot * limits_.table_width]);
     }
     // An encode makes up to 500 rows ready.
     std::optional<int> ready;
-    if (step.shape.kind == Kind::Encode) ready = step.members[0]->encoded_end + 500;
+    if (step.shape.kind == StepKind::Encode) ready = step.members[0]->encoded_end + 500;
     if (auto encode = scheduler.host_done(std::move(step), ready)) launch(std::move(*encode));
   }
 
@@ -174,23 +174,23 @@ class Simulator {
   void compute(const Step& step, std::vector<int32_t>& results) {
     std::vector<int32_t> plan(limits_.plan_words());
     CHECK(write_plan(step, step.shape, limits_, plan.data()) <= limits_.plan_words());
-    auto field = [&](Field which, int column) { return plan[which * limits_.columns() + column]; };
+    auto field = [&](PlanField which, int column) { return plan[which * limits_.columns() + column]; };
     const int stride = result_stride(step.shape, limits_);
     auto draw = [&](Cache& cache, int column, int rows) {
       const int slot = field(kSlot, column);
       return cache.last[slot] = toy_draw(seen(cache, slot, rows), field(kKey, column), field(kMayEnd, column));
     };
-    for (size_t i = 0; i < step.thinker_runs.size(); ++i) {
-      const Run& run = step.thinker_runs[i];
-      const Request& request = *scheduler.roster.find(run.id);
-      CHECK(request.encoded_end >= std::min(run.start + run.rows, request.order.media_end));
+    for (size_t i = 0; i < step.thinker_chunks.size(); ++i) {
+      const PrefillChunk& run = step.thinker_chunks[i];
+      const Request& request = *scheduler.request_pool.find(run.id);
+      CHECK(request.encoded_end >= std::min(run.start + run.rows, request.spec.media_end));
       std::vector<int32_t> tokens = callers.at(run.id).prompt;
       tokens.insert(tokens.end(), run.tokens.begin(), run.tokens.end());
       for (int row = run.start; row < run.start + run.rows; ++row) cell(thinker_, run.slot, row) = tokens.at(row);
       if (field(kSlot, i) != limits_.slots) results[i * stride] = draw(thinker_, i, run.start + run.rows);
     }
-    for (const Run& run : step.talker_runs) {
-      const int prompt = callers.at(run.id).order.talker.prompt_rows, size = limits_.page_size;
+    for (const PrefillChunk& run : step.talker_chunks) {
+      const int prompt = callers.at(run.id).spec.talker.prompt_rows, size = limits_.page_size;
       if (run.codes.empty()) talker_.last[run.slot] = kOpeningCode;
       for (int row = run.start; row < run.start + run.rows; ++row) {
         const int frame = row - prompt;
@@ -200,16 +200,16 @@ class Simulator {
       }
     }
     for (int row = 0; row < step.shape.rows; ++row) {
-      const int column = kRuns + row, slot = field(kSlot, column), index = field(kIndex, column);
+      const int column = kMaxChunks + row, slot = field(kSlot, column), index = field(kIndex, column);
       int32_t* result = &results[(first_result(step.shape) + row) * stride];
-      if (step.shape.kind == Kind::Vocode) {  // each sample is its frame's code
+      if (step.shape.kind == StepKind::Vocode) {  // each sample is its frame's code
         for (int i = 0; i < stride; ++i) {
           const float sample = plan[kFields * limits_.columns() + row * step.shape.frames + i / limits_.frame_samples];
           std::memcpy(result + i, &sample, sizeof sample);
         }
         continue;
       }
-      const bool talks = step.shape.kind == Kind::Talk;
+      const bool talks = step.shape.kind == StepKind::Talk;
       Cache& cache = talks ? talker_ : thinker_;
       cache.table[field(kTableEntry, column)] = field(kPage, column);
       cell(cache, slot, index) = talks ? mix(field(kText, column), cache.last[slot]) : cache.last[slot];
@@ -217,7 +217,7 @@ class Simulator {
     }
   }
 
-  const Limits limits_;
+  const EngineLimits limits_;
   const Cost cost_;
   const double host_seconds_;
   Cache thinker_, talker_;

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from runtime._core import Kind
-from tests.support import native
+from bench.support import native
+from runtime._core import StepKind
 
 ADDRESSES = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"
 THREADS = ("-fsanitize=thread",)
@@ -35,7 +35,9 @@ def test_loop_worker_and_callers_together(sanitizer):
 
 def test_deadlines_in_simulation():
     alone = run("deadlines", ["-O1"], 1, 0)
-    assert alone["opening"] == [kind.value for kind in (Kind.ENCODE, Kind.THINK, Kind.TALK, Kind.VOCODE, Kind.THINK)]
+    assert alone["opening"] == [
+        kind.value for kind in (StepKind.ENCODE, StepKind.THINK, StepKind.TALK, StepKind.VOCODE, StepKind.THINK)
+    ]
     packets = alone["packets"][:-1]
     assert packets == sorted(packets)
     assert set(packets) == {1, 2, 4, 8}

@@ -9,7 +9,7 @@
 using namespace omni;
 
 int main(int, char** argv) {
-  Limits limits;
+  EngineLimits limits;
   limits.slots = 3;
   limits.waiting = 1;
   limits.page_size = 4;
@@ -22,24 +22,25 @@ int main(int, char** argv) {
 
   // No graph writes results, so every token and code is this one.
   std::vector<int32_t> plan(limits.plan_words()), results(limits.result_words(), 5);
-  std::vector<std::vector<int32_t>> pinned(2 * kLanes, std::vector<int32_t>(plan.size() + results.size()));
+  std::vector<std::vector<int32_t>> pinned(2 * kHostBufferCount, std::vector<int32_t>(plan.size() + results.size()));
   auto address = [](std::vector<int32_t>& words) { return reinterpret_cast<uintptr_t>(words.data()); };
-  std::vector<Lane> lanes;
-  for (uintptr_t lane = 0; lane < kLanes; ++lane)
+  std::vector<HostBuffers> lanes;
+  for (uintptr_t lane = 0; lane < kHostBufferCount; ++lane)
     lanes.push_back({address(pinned[2 * lane]), address(pinned[2 * lane + 1]), lane + 1});
-  std::vector<Program> programs = {{{Kind::Talk, 3}, 1}, {{Kind::Score, 7}, 1}, {{Kind::Vocode, 3, 0, 0, 2}, 1}};
+  std::vector<CapturedStep> programs = {
+      {{StepKind::Talk, 3}, 1}, {{StepKind::Score, 7}, 1}, {{StepKind::Vocode, 3, 0, 0, 2}, 1}};
   for (int parts = 1; parts < 8; ++parts)
-    programs.push_back({{Kind::Think, parts & 1 ? 3 : 0, parts & 2 ? 8 : 0, parts & 4 ? 8 : 0}, 1});
-  const Device device(limits, programs, nullptr, address(plan), address(results), lanes, Driver(argv[1], 0));
+    programs.push_back({{StepKind::Think, parts & 1 ? 3 : 0, parts & 2 ? 8 : 0, parts & 4 ? 8 : 0}, 1});
+  const Executor device(limits, programs, nullptr, address(plan), address(results), lanes, Driver(argv[1], 0));
 
-  Loop loop(limits);
+  StepLoop loop(limits);
   std::thread stepper([&] {
     loop.run(device);
     loop.abandon();
   });
   std::thread worker([&] {
     while (auto work = loop.await_host_work()) {
-      if (work->step) loop.host_done(work->step->shape.kind == Kind::Encode ? std::optional(1000) : std::nullopt);
+      if (work->step) loop.host_done(work->step->shape.kind == StepKind::Encode ? std::optional(1000) : std::nullopt);
     }
   });
   std::atomic<uint64_t> ids = 0;
@@ -47,26 +48,26 @@ int main(int, char** argv) {
   auto call = [&](unsigned seed) {
     std::mt19937 random(seed);
     for (bool stopped = false; !stopped;) {
-      Order order = make_caller(++ids, std::vector<int32_t>(1 + random() % 30, 1 + random() % 2), 1, limits).order;
-      order.thinker.most_draws = order.talker.most_draws = 20;
-      order.media_end = random() % 3;
-      order.scored = random() % 2;
-      order.feed = random() % 3 ? Feed::Through : Feed::Host;
-      auto output = loop.submit(order);
+      RequestSpec spec = make_caller(++ids, std::vector<int32_t>(1 + random() % 30, 1 + random() % 2), 1, limits).spec;
+      spec.thinker.max_tokens = spec.talker.max_tokens = 20;
+      spec.media_end = random() % 3;
+      spec.scored = random() % 2;
+      spec.feed = random() % 3 ? TextFeed::Through : TextFeed::Host;
+      auto output = loop.submit(spec);
       if (!output) std::this_thread::sleep_for(std::chrono::microseconds(200));
       for (size_t tokens = 0, samples = 0; output;) {
         pollfd readable{output->descriptor(), POLLIN, 0};
         CHECK(poll(&readable, 1, 60'000) == 1);
-        const News news = output->take();
-        tokens += news.tokens.size();
-        for (auto& packet : news.packets) samples += packet.size();
-        if (order.feed == Feed::Host) loop.say(order.id, news.tokens, news.text_ended);
-        if (random() % 40 == 0) loop.cancel(order.id);
-        CHECK(loop.census().free_slots <= limits.slots);
-        if (!news.summary) continue;
-        stopped = news.summary->ending == Ending::Failed;
+        const OutputBatch outputs = output->take();
+        tokens += outputs.tokens.size();
+        for (auto& packet : outputs.packets) samples += packet.size();
+        if (spec.feed == TextFeed::Host) loop.say(spec.id, outputs.tokens, outputs.text_ended);
+        if (random() % 40 == 0) loop.cancel(spec.id);
+        CHECK(loop.stats().free_slots <= limits.slots);
+        if (!outputs.summary) continue;
+        stopped = outputs.summary->ending == Ending::Failed;
         failed += stopped;
-        if (news.summary->ending == Ending::AudioLength) {
+        if (outputs.summary->ending == Ending::AudioLength) {
           CHECK(tokens == 20 && samples == 20);
           if (++whole == 150) loop.stop();
         }
@@ -79,6 +80,6 @@ int main(int, char** argv) {
   for (auto& caller : callers) caller.join();
   stepper.join();
   worker.join();
-  CHECK(failed == 5 && loop.census().thinker_pages_held == 0 && loop.census().free_slots == limits.slots);
+  CHECK(failed == 5 && loop.stats().thinker_pages_held == 0 && loop.stats().free_slots == limits.slots);
   std::printf(R"({"whole": %d})", whole.load());
 }

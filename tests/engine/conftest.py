@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import models
+from bench.support import models
 
 
 @pytest.fixture

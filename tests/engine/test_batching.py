@@ -6,11 +6,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from runtime._core import Kind
+from bench.support import models, native
+from bench.support.checkpoint import picture, processor_inputs, sound, turn, video
+from runtime._core import StepKind
 from runtime.engine import sizes
 from tests.engine.traffic import ENDLESS, SHORT, mixed_requests, nudged_logits, reply_of, wait_until_idle, watched_steps
-from tests.support import models, native
-from tests.support.checkpoint import picture, processor_inputs, sound, turn, video
 
 REQUESTS = list(mixed_requests(16))
 
@@ -42,7 +42,7 @@ def test_sixteen_at_once_give_what_each_gives_alone(alone, load):
             assert_all_same(map(reply_of, streams), alone)
         wait_until_idle(omni)
     assert any(shape.rows and shape.thinker_rows for shape in shapes), "decode rows never rode on a prefill"
-    for kind in (Kind.THINK, Kind.TALK, Kind.VOCODE):
+    for kind in (StepKind.THINK, StepKind.TALK, StepKind.VOCODE):
         assert max(shape.rows for shape in shapes if shape.kind == kind) > 2
 
 
@@ -71,7 +71,7 @@ def test_a_paused_request_gives_what_an_unpaused_one_does(text_tokens):
     with models.load(max_context=160, cache_tokens=176) as cramped:
         streams = [cramped.stream(messages, seed=1, **options) for messages in prompts]
         assert_all_same(map(reply_of, streams), roomy)
-        assert cramped.health().pauses > 0
+        assert cramped.health().preemptions > 0
         wait_until_idle(cramped)
 
 

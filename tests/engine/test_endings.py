@@ -10,16 +10,16 @@ from unittest import mock
 import pytest
 import torch
 
+from bench.support import models
+from bench.support.checkpoint import picture, sound, turn
 from runtime import AudioChunk, BusyError, EngineError, InputError
-from runtime.engine.encode import Encode
-from runtime.engine.stages import Stages
-from runtime.engine.talk import Talk
-from runtime.engine.think import Think
-from runtime.engine.vocode import Vocode
+from runtime.engine.runner import ModelRunner
+from runtime.engine.stages.encode import EncoderStage
+from runtime.engine.stages.talk import TalkerStage
+from runtime.engine.stages.think import ThinkerStage
+from runtime.engine.stages.vocode import VocoderStage
 from runtime.models.vision_encoder import VisionEncoder
 from tests.engine.traffic import ENDLESS, SHORT, mixed_requests, reply_of, wait_until_idle
-from tests.support import models
-from tests.support.checkpoint import picture, sound, turn
 
 
 def test_a_prompt_that_fits_only_the_thinker_is_refused_and_others_go_on():
@@ -75,13 +75,13 @@ def test_a_timeout_ends_running_and_waiting_requests():
 @pytest.mark.parametrize(
     ("owner", "step"),
     [
-        (Encode, "hear"),
-        (Stages, "stage"),
-        (Think, "prefill"),
-        (Think, "decode"),
-        (Talk, "prefill"),
-        (Talk, "decode"),
-        (Vocode, "__call__"),
+        (EncoderStage, "hear"),
+        (ModelRunner, "stage"),
+        (ThinkerStage, "prefill"),
+        (ThinkerStage, "decode"),
+        (TalkerStage, "prefill"),
+        (TalkerStage, "decode"),
+        (VocoderStage, "__call__"),
     ],
 )
 def test_an_exception_in_a_stage_reaches_every_waiter(omni, owner, step):

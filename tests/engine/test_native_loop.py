@@ -4,9 +4,9 @@ import ctypes
 
 import pytest
 
+from bench.support import native
 from runtime import EngineError
 from tests.engine.traffic import ENDLESS, SHORT
-from tests.support import native
 
 
 def test_steps_are_launched_ahead_and_go_on_while_python_holds_the_gil():

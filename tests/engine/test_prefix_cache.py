@@ -4,12 +4,12 @@ from unittest import mock
 
 import pytest
 
+from bench.support import media, models
+from bench.support.checkpoint import picture, sound, turn
 from runtime.inputs import prepare
 from runtime.models.audio_encoder import AudioEncoder
 from runtime.models.vision_encoder import VisionEncoder
 from tests.engine.traffic import SHORT, watched_steps
-from tests.support import media, models
-from tests.support.checkpoint import picture, sound, turn
 
 QUESTION = [turn("system", "You are terse."), turn("user", sound(6), picture(160, 160), "What is this?")]
 

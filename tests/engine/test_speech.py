@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from runtime._core import Field, Kind
+from bench.support import models
+from bench.support.checkpoint import processor_inputs, turn
+from runtime._core import PlanField, StepKind
 from runtime.kernels.history import Packets
 from tests.engine.traffic import watched_steps
-from tests.support import models
-from tests.support.checkpoint import processor_inputs, turn
 
 
 @pytest.fixture(scope="module", params=["tiny", "unlike"])
@@ -44,7 +44,7 @@ def test_the_engine_streams_past_300_frames_without_a_seam(omni):
 
 
 def text_given_to_the_talker(stages, shape):
-    return int(stages.exchange.column(Field.TEXT, 1)) if shape.kind == Kind.TALK else None
+    return int(stages.exchange.column(PlanField.TEXT, 1)) if shape.kind == StepKind.TALK else None
 
 
 @pytest.mark.parametrize("spoken", [0, 1, 2, 5])
@@ -83,7 +83,7 @@ def test_the_first_packet_is_one_frame_and_no_thinker_step_comes_before_it(omni)
             for event in omni.stream("Hi", min_tokens=9, max_tokens=9, max_audio_seconds=1)
             if hasattr(event, "samples")
         ]
-    assert [shape.kind for shape in shapes[:3]] == [Kind.THINK, Kind.TALK, Kind.VOCODE]
+    assert [shape.kind for shape in shapes[:3]] == [StepKind.THINK, StepKind.TALK, StepKind.VOCODE]
     assert shapes[0].thinker_rows
     assert shapes[0].talker_rows
     assert packets[0] == 1920 - 555

@@ -5,11 +5,11 @@ from unittest import mock
 
 import torch
 
+from bench.support.checkpoint import picture, sound, turn, video
+from bench.support.waiting import eventually
 from runtime import Reply
-from runtime.engine.stages import Stages
+from runtime.engine.runner import ModelRunner
 from runtime.kernels.ops import Ops
-from tests.support.checkpoint import picture, sound, turn, video
-from tests.support.waiting import eventually
 
 SHORT = {"max_tokens": 8, "min_tokens": 8, "min_audio_seconds": 0.8, "max_audio_seconds": 0.8, "seed": 0}
 ENDLESS = {"max_tokens": 1500, "min_tokens": 1500, "min_audio_seconds": 100}
@@ -52,17 +52,17 @@ def nudged_logits():
 
 @contextmanager
 def watched_steps(look=lambda stages, shape: shape):
-    seen, real = [], Stages.run
+    seen, real = [], ModelRunner.run
 
     def run(stages, shape):
         seen.append(look(stages, shape))
         real(stages, shape)
 
-    with mock.patch.object(Stages, "run", run):
+    with mock.patch.object(ModelRunner, "run", run):
         yield seen
 
 
 def wait_until_idle(omni):
     eventually(lambda: not omni._engine._requests)
-    census = omni.health()
-    assert (census.free_slots, census.thinker_pages_held, census.talker_pages_held) == (omni._engine.slots, 0, 0)
+    stats = omni.health()
+    assert (stats.free_slots, stats.thinker_pages_held, stats.talker_pages_held) == (omni._engine.slots, 0, 0)

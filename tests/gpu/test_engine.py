@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from bench.support import models
+from bench.support.checkpoint import processor_inputs
 from runtime.doctor import report
-from runtime.models.presets import preset_config
-from tests.support import models
-from tests.support.checkpoint import processor_inputs
+from runtime.loading.presets import preset_config
 from tests.test_parity import CONVERSATIONS
 
 

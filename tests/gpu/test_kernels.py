@@ -5,7 +5,7 @@ import torch
 
 from runtime.doctor.catalogue import catalogue
 from runtime.doctor.check import check
-from runtime.models.presets import preset_config
+from runtime.loading.presets import preset_config
 from tests.kernels.cases import CASES
 
 CUDA = torch.device("cuda", 0)

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from bench.persistent_mtp import full_size_paths
+from bench.support import models
+from runtime.engine.device import open_stream
 from runtime.engine.mtp_choice import MTP_SAMPLING
-from runtime.engine.stream import open_stream
 from runtime.kernels import hardware
 from runtime.kernels.ops import TritonOps
 from runtime.kernels.persistent_mtp import Grid, Operands, PersistentMtp
 from tests.persistent.cases import MIXED, paths_of
-from tests.support import models
 
 pytest.importorskip("cupy")
 DEVICE = torch.device("cuda", 0)
@@ -21,7 +21,7 @@ full_size = functools.cache(functools.partial(full_size_paths, DEVICE))
 
 def kernel_for(paths, streams):
     weights = paths.mtp.kernel_weights()
-    return PersistentMtp(Operands(weights, streams, Grid.on(hardware.card_of(DEVICE), len(weights.final_gain))))
+    return PersistentMtp(Operands(weights, streams, Grid.on(hardware.device_info(DEVICE), len(weights.final_gain))))
 
 
 @pytest.mark.parametrize(("model", "streams"), [("small", 1), ("awkward", 3), ("awkward", 8), ("long", 8)])
@@ -51,7 +51,7 @@ def test_replays_repeat_between_chained_kernels_and_beside_other_work(streams):
     square = torch.randn((4096, 4096), device=DEVICE, dtype=torch.bfloat16)
 
     def step():
-        kernel(TritonOps.norm(frame.state, norm), frame.draws, frame.codes, frame.sums)
+        kernel(TritonOps.norm(frame.state, norm), frame.sampling_batch, frame.codes, frame.sums)
         after.copy_(TritonOps.norm(frame.sums, norm))
 
     stream = open_stream(DEVICE, fixed_shapes=True)
@@ -72,5 +72,5 @@ def test_replays_repeat_between_chained_kernels_and_beside_other_work(streams):
 def test_start_up_tries_each_batch_size(monkeypatch):
     monkeypatch.delenv("OMNI_PERSISTENT_MTP", raising=False)
     with models.load("random:tiny", device="cuda", max_context=512) as omni:
-        trials = omni._engine.stages.talk.mtp_choice.trials
+        trials = omni._engine.runner.talk.mtp_choice.trials
         assert [(trial.streams, trial.fault) for trial in trials] == [(1, ""), (2, ""), (4, "")]

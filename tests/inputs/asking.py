@@ -2,7 +2,7 @@
 
 from runtime.inputs.prepare import InputOptions, Preparer
 from runtime.inputs.tokenizer import Tokenizer
-from runtime.models.presets import preset_config
+from runtime.loading.presets import preset_config
 
 CONFIG = preset_config("random:tiny")
 TOKENIZER = Tokenizer.generated(CONFIG)

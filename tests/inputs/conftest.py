@@ -4,7 +4,7 @@ import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 
 from runtime.inputs import builtin
-from runtime.models.presets import preset_json
+from runtime.loading.presets import preset_json
 
 VARIABLES = (
     "ENABLE_AUDIO_OUTPUT",

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from bench.support import media
 from runtime.errors import InputError
 from runtime.inputs.options import Limits
 from tests.inputs.asking import ask, count, decoded, part
-from tests.support import media
 
 
 def tone(rate, seconds=1.0):

@@ -8,13 +8,13 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from bench.support import media
 from runtime.errors import InputError
-from runtime.inputs.layout import Shape, item_ids
+from runtime.inputs.layout import MediaShape, item_ids
 from runtime.inputs.prepare import InputOptions, Preparer
 from runtime.inputs.processed import prompts_from_tensors
 from tests.inputs.asking import ask, part, user
 from tests.inputs.reference import assert_same_positions, load, seeded
-from tests.support import media
 
 GRID = st.tuples(st.integers(1, 5), st.integers(1, 4), st.integers(1, 30))
 STEP = st.sampled_from([0.5, 1.0, 2.0, 1 / 13, 15 / 13]) | st.floats(0.05, 3)
@@ -32,7 +32,7 @@ def tensors_for(folder, items, with_sound):
         messages[-1]["content"] += [{"type": kind}, {"type": "text", "text": "so " * (mel_frames % 3)}]
         heard = kind == "audio" or (kind == "video" and with_sound)
         grid = {"audio": (0, 0, 0), "image": (1, h, w), "video": (t, h, w)}[kind]
-        shapes.append(Shape(grid, config.audio.tokens(mel_frames) * heard, step if kind == "video" else None))
+        shapes.append(MediaShape(grid, config.audio.tokens(mel_frames) * heard, step if kind == "video" else None))
         frames += [mel_frames] * heard
         images += [(1, 2 * h, 2 * w)] * (kind == "image")
         videos += [(t, 2 * h, 2 * w)] * (kind == "video")

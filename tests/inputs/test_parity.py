@@ -11,13 +11,13 @@ from PIL import Image
 from qwen_omni_utils import process_audio_info
 from qwen_omni_utils.v2_5 import vision_process
 
+from bench.support import media
 from runtime.inputs import sizing
 from runtime.inputs.options import InputOptions, ItemOptions
 from runtime.inputs.prepare import Preparer
 from runtime.models.mel import LogMel
 from tests.inputs.asking import CONFIG, ask, decoded, part, user
 from tests.inputs.reference import assert_same_positions, load, seeded, unpatch
-from tests.support import media
 
 SIDE = st.integers(20, 5000)
 RATE = st.sampled_from([Fraction(30_000, 1001), Fraction(24_000, 1001), 10, 25, 30, 60])

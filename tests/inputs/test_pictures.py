@@ -7,10 +7,10 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
+from bench.support import media
 from runtime.errors import InputError
 from runtime.inputs.options import Limits
 from tests.inputs.asking import ask, count, decoded, part
-from tests.support import media
 
 SCENE = media.picture(64, 96)
 GREY = SCENE[..., 0]

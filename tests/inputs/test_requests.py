@@ -15,13 +15,13 @@ import av
 import numpy as np
 import pytest
 
+from bench.support import media
 from runtime.errors import InputError
 from runtime.inputs import video
 from runtime.inputs.cache import MediaCache
 from runtime.inputs.options import Limits, audio_output_enabled
 from runtime.inputs.prepare import InputOptions, Preparer
 from tests.inputs.asking import CONFIG, TOKENIZER, ask, count, part, user
-from tests.support import media
 
 WAV = media.wav(media.sound(0.5))
 PNG = media.picture_file(media.picture(64, 64))
@@ -222,7 +222,7 @@ import sys
 sys.modules.update(dict.fromkeys(["av", "soxr", "pi_heif", "transformers", "torchvision"]))
 import runtime.inputs.processed
 from tests.inputs.asking import ask, part
-from tests.support import media
+from bench.support import media
 image = media.picture(64, 64)
 ask("hi", part("audio", media.sound(1)), part("audio", media.wav(media.sound(1))))
 ask(part("image", media.picture_file(image)), part("video", [image] * 2))

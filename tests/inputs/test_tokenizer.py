@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from runtime.errors import InputError
 from runtime.inputs.prepare import InputOptions, Preparer
 from runtime.inputs.tokenizer import Tokenizer
+from runtime.loading.presets import preset_config
 from runtime.models.config import CheckpointError
-from runtime.models.presets import preset_config
 from tests.inputs.asking import CONFIG, TOKENIZER, user
 from tests.inputs.reference import load, seeded
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 from PIL import Image
 
+from bench.support import media
 from runtime.errors import InputError
 from runtime.inputs import video
 from runtime.inputs.options import Limits
 from runtime.inputs.report import describe
-from runtime.prompt import Sound
+from runtime.prompt import AudioInput
 from tests.inputs.asking import CONFIG, ask, count, decoded, part
-from tests.support import media
 
 AS_IS = {"min_pixels": 4096, "max_pixels": 64 * 96}
 
@@ -205,7 +205,7 @@ def test_every_item_owns_its_span_and_its_sound_in_any_order():
         for span, (single, own) in zip(prompt.spans, expected, strict=True):
             assert torch.equal(span.medium.data, own.medium.data)
             assert prompt.token_ids[span.rows].tolist() == single.token_ids[own.rows].tolist()
-            assert isinstance(span.medium, Sound) == (prompt.token_ids[span.rows[0]] == CONFIG.tokens.audio)
+            assert isinstance(span.medium, AudioInput) == (prompt.token_ids[span.rows[0]] == CONFIG.tokens.audio)
             shift = prompt.positions.axes[:, span.rows] - single.positions.axes[:, own.rows]
             assert np.ptp(shift) < 1e-4
 

@@ -7,26 +7,33 @@ import torch
 from runtime.doctor import calls
 from runtime.kernels.packed import Scheme
 from runtime.kernels.rope import Heads
-from runtime.kernels.sampling import Settings
+from runtime.kernels.sampling import SamplingParams
 from runtime.models.config import DecoderConfig, VisionConfig
 
-STACK = {"layers": 1, "width": 80, "mlp_width": 48, "eps": 1e-6, "rope_theta": 1e4}
-GROUPED = DecoderConfig(**STACK, heads=6, kv_heads=2, head_size=32, experts=6, experts_per_token=3)
+STACK = {"layers": 1, "hidden_size": 80, "intermediate_size": 48, "eps": 1e-6, "rope_theta": 1e4}
+GROUPED = DecoderConfig(**STACK, heads=6, kv_heads=2, head_dim=32, experts=6, experts_per_token=3)
 SHARED = DecoderConfig(
-    **STACK, heads=2, kv_heads=1, head_size=16, experts=5, experts_per_token=2, shared_width=64, normalize_routing=False
+    **STACK,
+    heads=2,
+    kv_heads=1,
+    head_dim=16,
+    experts=5,
+    experts_per_token=2,
+    shared_intermediate_size=64,
+    normalize_routing=False,
 )
-WINDOWED = DecoderConfig(**STACK, heads=2, kv_heads=2, head_size=16, window=21, head_norms=False)
-PACKABLE = replace(SHARED, width=192, mlp_width=64, experts=3)
+WINDOWED = DecoderConfig(**STACK, heads=2, kv_heads=2, head_dim=16, window=21, head_norms=False)
+PACKABLE = replace(SHARED, hidden_size=192, intermediate_size=64, experts=3)
 SCHEMES = [Scheme("int4", 32, torch.bfloat16), Scheme("int8", 64, torch.float16), Scheme("fp8", 64, torch.float32)]
 VISION = VisionConfig(1, 40, 1, 16, 16, 2, 2, 5, (), 1e4, 0.45, 0.3, 0, 0)
 SETTINGS = [
-    Settings(),
-    Settings(1.0),
-    Settings(0.7, 5),
-    Settings(1.3, 0, 0.6),
-    Settings(0.9, 50, 0.8, 1.3, 0.4, 0.2),
-    Settings(0.0, 3, 0.5, 2.0),
-    Settings(2.0, 100_000, 0.01),
+    SamplingParams(),
+    SamplingParams(1.0),
+    SamplingParams(0.7, 5),
+    SamplingParams(1.3, 0, 0.6),
+    SamplingParams(0.9, 50, 0.8, 1.3, 0.4, 0.2),
+    SamplingParams(0.0, 3, 0.5, 2.0),
+    SamplingParams(2.0, 100_000, 0.01),
 ]
 
 

@@ -8,7 +8,7 @@ from runtime.doctor import calls
 from runtime.doctor.catalogue import catalogue
 from runtime.kernels.ops import Ops
 from runtime.kernels.patch_embed import merge_order
-from runtime.models.presets import preset_config
+from runtime.loading.presets import preset_config
 from tests.kernels.cases import CASES, GROUPED
 
 

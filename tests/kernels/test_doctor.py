@@ -6,14 +6,14 @@ from unittest import mock
 import pytest
 import torch
 
+from bench.support import models
 from runtime.cli import main
 from runtime.doctor import replay, report, tune
 from runtime.doctor.catalogue import catalogue
 from runtime.kernels import hardware, tuning
 from runtime.kernels.ops import Ops, TritonOps
-from runtime.models.presets import preset_config
+from runtime.loading.presets import preset_config
 from tests.kernels.cases import CASES
-from tests.support import models
 
 CPU = torch.device("cpu")
 DOCTOR = ["doctor", "--model", "random:tiny", "--device", "cpu"]
@@ -51,7 +51,7 @@ def test_replay_check_tells_equal_runs_from_different_ones():
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     yield
-    tuning.save(hardware.card_of(CPU), {}, tmp_path / "forget.json")
+    tuning.save(hardware.device_info(CPU), {}, tmp_path / "forget.json")
 
 
 def test_tuning_goes_on_past_a_case_and_a_candidate_that_raise(empty_cache, capsys):
@@ -65,7 +65,7 @@ def test_tuning_goes_on_past_a_case_and_a_candidate_that_raise(empty_cache, caps
 
 
 def test_the_fastest_correct_candidate_is_saved_and_then_used(empty_cache, capsys):
-    case, card = CASES["linear x1 bias silu"], hardware.card_of(CPU)
+    case, card = CASES["linear x1 bias silu"], hardware.device_info(CPU)
     with tuning.trial({}) as first:
         tune.check(case, CPU, torch.float32)
     [(key, offered)] = first.faced.items()

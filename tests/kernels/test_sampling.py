@@ -6,7 +6,7 @@ import transformers
 
 from runtime.engine.mtp_choice import MTP_SAMPLING
 from runtime.kernels import sampling
-from runtime.kernels.sampling import BARRED, DRAWN, ENDING, PROMPTED, Draws, Settings
+from runtime.kernels.sampling import BARRED, DRAWN, ENDING, PROMPTED, SamplingBatch, SamplingParams
 from runtime.options import TALKER_SAMPLING
 
 VOCAB = 120
@@ -15,9 +15,9 @@ SEEN, BANNED = [*LOGITS.topk(6).indices[::2].tolist(), int(LOGITS.argmin())], LO
 SETTINGS = {
     "talker": TALKER_SAMPLING,
     "mtp": MTP_SAMPLING,
-    "thinking": Settings(0.6, 20, 0.95),
-    "plain": Settings(1.4),
-    "nucleus": Settings(1.0, 0, 0.5, 1.8),
+    "thinking": SamplingParams(0.6, 20, 0.95),
+    "plain": SamplingParams(1.4),
+    "nucleus": SamplingParams(1.0, 0, 0.5, 1.8),
 }
 
 
@@ -41,11 +41,11 @@ def draw(sampler, settings, count, logits=LOGITS, marks=None, may_end=1, salt=0)
     for flag, ids in marks.items():
         flags[:, ids] += flag
     rows = torch.arange(count, dtype=torch.int32)  # consecutive keys are the hardest for a weak hash
-    draws = Draws(
+    sampling_batch = SamplingBatch(
         torch.tensor([settings] * count, dtype=torch.float32), flags, rows, rows, torch.full_like(rows, may_end)
     )
     out = torch.empty_like(rows)
-    sampler(logits.expand(count, -1).contiguous(), draws, out, salt)
+    sampler(logits.expand(count, -1).contiguous(), sampling_batch, out, salt)
     return out
 
 
@@ -68,35 +68,38 @@ def test_draws_follow_transformers_distribution(name):
 
 
 def test_the_statistic_tells_a_slightly_wrong_temperature():
-    ids = draw(sampling.reference, Settings(1.5), 40_000)
-    assert chi_square_excess(ids, expected_chances(Settings(1.4))) > 3.5
+    ids = draw(sampling.reference, SamplingParams(1.5), 40_000)
+    assert chi_square_excess(ids, expected_chances(SamplingParams(1.4))) > 3.5
 
 
 def test_salts_give_independent_draws():
-    first, second = (draw(sampling.reference, Settings(1.0), 20_000, torch.zeros(8), {}, salt=salt) for salt in (1, 2))
+    first, second = (
+        draw(sampling.reference, SamplingParams(1.0), 20_000, torch.zeros(8), {}, salt=salt) for salt in (1, 2)
+    )
     assert chi_square_excess(first * 8 + second, torch.full((64,), 1 / 64)) < 3.5
 
 
 @pytest.mark.parametrize("sampler", [sampling.reference, sampling.launch])
 class TestRules:
     def test_ties_at_the_kth_place_are_all_kept(self, sampler):
-        ids = draw(sampler, Settings(5.0, 2), 40, torch.tensor([3.0, 2, 2, 2, 1.9, 1.9]), {})
+        ids = draw(sampler, SamplingParams(5.0, 2), 40, torch.tensor([3.0, 2, 2, 2, 1.9, 1.9]), {})
         assert set(ids.tolist()) == {0, 1, 2, 3}
 
     def test_an_end_id_waits_until_it_is_allowed(self, sampler):
         ids = [
-            draw(sampler, Settings(), 1, torch.tensor([1.0, 3, 2]), {ENDING: [1]}, may_end).item() for may_end in (0, 1)
+            draw(sampler, SamplingParams(), 1, torch.tensor([1.0, 3, 2]), {ENDING: [1]}, may_end).item()
+            for may_end in (0, 1)
         ]
         assert ids == [2, 1]
 
     def test_presence_and_frequency_count_draws_and_not_the_prompt(self, sampler):
         logits, marks = torch.tensor([3.0, 2.5, 2, 1.9]), {3 * DRAWN: [0], DRAWN: [1], PROMPTED: [2]}
-        assert draw(sampler, Settings(presence_penalty=0.9), 1, logits, marks).item() == 0
-        assert draw(sampler, Settings(frequency_penalty=0.4), 1, logits, marks).item() == 1
-        assert draw(sampler, Settings(presence_penalty=1.1), 1, logits, marks).item() == 2
+        assert draw(sampler, SamplingParams(presence_penalty=0.9), 1, logits, marks).item() == 0
+        assert draw(sampler, SamplingParams(frequency_penalty=0.4), 1, logits, marks).item() == 1
+        assert draw(sampler, SamplingParams(presence_penalty=1.1), 1, logits, marks).item() == 2
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])
 @pytest.mark.parametrize("vocab", [100, 5000])
 def test_the_kernel_ends_with_a_valid_id_whatever_the_logits(value, vocab):
-    assert 0 <= draw(sampling.launch, Settings(1.0, 5, 0.5), 1, torch.full((vocab,), value), {}).item() < vocab
+    assert 0 <= draw(sampling.launch, SamplingParams(1.0, 5, 0.5), 1, torch.full((vocab,), value), {}).item() < vocab

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 import numpy as np
 import uvicorn
 
+from bench.support.models import assert_same_reply
+from bench.support.waiting import eventually
 from runtime import Failed, Reply
+from runtime.features.voice_activity import WINDOW
 from runtime.server.app import create_app
-from runtime.server.listening import bind
 from runtime.server.settings import Settings
-from runtime.voice_activity import WINDOW
+from runtime.server.startup import bind
 from tests.api.script import frames
-from tests.support.models import assert_same_reply
-from tests.support.waiting import eventually
 
 RATE = 16_000
 KEY, MAX_CALLS = "sk-test-live", 3

@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def omni():
-    from tests.support import models
+    from bench.support import models
 
     with models.load("random:tiny", max_context=4096, max_streams=6, cache_tokens=32_768) as loaded:
         yield loaded
@@ -24,7 +24,7 @@ def detector(request, monkeypatch):
     from tests.live.calling import Loudness
 
     if "silero" not in request.node.name:
-        monkeypatch.setattr("runtime.live.microphone.VoiceDetector", Loudness)
+        monkeypatch.setattr("runtime.features.live.turn_detector.VoiceDetector", Loudness)
 
 
 @pytest.fixture(scope="session")

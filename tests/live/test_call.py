@@ -3,6 +3,8 @@ import asyncio
 import numpy as np
 import pytest
 
+from bench.support import media, speech
+from bench.support.waiting import eventually
 from runtime import (
     AudioChunk,
     EngineError,
@@ -17,12 +19,10 @@ from runtime import (
     TurnCommitted,
     TurnTranscribed,
 )
-from runtime.live.answer import text_heard
-from runtime.live.conversation import Said
+from runtime.features.live.answer import text_heard
+from runtime.features.live.conversation import Said
 from tests.api.script import frames
 from tests.live.calling import SHORT, Loudness, assert_as_chat, idle, only, quiet, say, spoken, until, voice
-from tests.support import media, speech
-from tests.support.waiting import eventually
 
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 
@@ -64,7 +64,9 @@ def test_speech_interrupts_and_the_history_keeps_what_was_heard(omni, script):
 
 @pytest.mark.parametrize("follow", [True, False])
 def test_a_finished_reply_can_be_interrupted_while_it_plays(omni, monkeypatch, follow):
-    monkeypatch.setattr("runtime.live.answer.time", type("Stopped", (), {"monotonic": staticmethod(lambda: 1.0)}))
+    monkeypatch.setattr(
+        "runtime.features.live.answer.time", type("Stopped", (), {"monotonic": staticmethod(lambda: 1.0)})
+    )
     with omni.live(follow_playback=follow, **SHORT) as call:
         call.push_audio(turn())
         until(call)
@@ -128,7 +130,7 @@ def test_the_reply_prepared_at_a_commit_is_used_only_if_it_still_holds(omni, cha
 
 
 def test_a_reply_that_is_never_asked_for_gives_up_its_slot(omni, monkeypatch):
-    monkeypatch.setattr("runtime.live.answer.HOLD_SECONDS", 0.05)
+    monkeypatch.setattr("runtime.features.live.answer.HOLD_SECONDS", 0.05)
     with omni.live(detect_turns=False, **SHORT) as call:
         call.push_audio(voice(1))
         call.commit(reply=False)
@@ -164,7 +166,7 @@ def test_a_turn_that_takes_half_the_context_is_ended(omni):
 
 
 def test_transcripts_and_the_async_reader(omni, script, monkeypatch):
-    monkeypatch.setattr("runtime.transcription.splitter.VoiceDetector", Loudness)
+    monkeypatch.setattr("runtime.features.transcribe.splitter.VoiceDetector", Loudness)
     script.write("Hello", " there")
 
     async def listen():

@@ -3,21 +3,22 @@
 import numpy as np
 import pytest
 
-from runtime import ToolCall, loading
-from runtime.engine.rows import talker_rows, thinker_rows
+from bench.support import media
+from runtime import ToolCall
+from runtime.engine.prefix_cache import talker_rows, thinker_rows
+from runtime.features.live.conversation import Conversation
+from runtime.features.live.settings import CallSettings
 from runtime.inputs.prepare import Preparer
-from runtime.live.conversation import Conversation
-from runtime.live.settings import Settings
+from runtime.loading import source as loading
 from tests.live.calling import voice
-from tests.support import media
 
 CONTEXT = 32_768
-SETTINGS = Settings().changed({"instructions": "Be <brief>.", "tools": [{"name": "f"}], "video_max_tokens": 6})
+SETTINGS = CallSettings().changed({"instructions": "Be <brief>.", "tools": [{"name": "f"}], "video_max_tokens": 6})
 
 
 @pytest.fixture(params=["builtin", "published"])
 def source(request):
-    return loading.Source.find(
+    return loading.ModelSource.find(
         "random:tiny" if request.param == "builtin" else str(request.getfixturevalue("hub_files")), None
     )
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from bench.support import media
 from runtime._core import Ending
-from runtime.reply.reading import REASONS
+from runtime.features.output_processor import REASONS
 from tests.live.calling import KEY, voice
-from tests.support import media
 
 ROOT = Path(__file__).parents[2]
 

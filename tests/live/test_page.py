@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from bench.support import media, speech
 from tests.live.calling import KEY, Loudness, quiet
-from tests.support import media, speech
 
 CHROMIUM = shutil.which("chromium")
 # No name resolves and nothing runs in the background, so the browser reaches only the test's server.
@@ -25,7 +25,7 @@ OFFLINE = (
 @pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 def test_a_turn_on_the_page(url, script, monkeypatch, tmp_path):
     """Set OMNI_SCREENSHOT to a path to keep a picture of the page."""
-    monkeypatch.setattr("runtime.transcription.splitter.VoiceDetector", Loudness)
+    monkeypatch.setattr("runtime.features.transcribe.splitter.VoiceDetector", Loudness)
     script.write("Good", " morning,", " how", " are", " you", " today?")
     (microphone := tmp_path / "said.wav").write_bytes(media.wav(np.concatenate((quiet(2), speech.babble(2), quiet(1)))))
     fakes = "--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream"

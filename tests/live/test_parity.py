@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from bench.support import media
+from bench.support.waiting import eventually
 from runtime import AudioChunk, Reply, ReplyStarted, SpeechStarted, SpeechStopped, TurnCommitted
-from runtime.engine.encode import Encode
-from runtime.live.hearing import Hearing
+from runtime.engine.stages.encode import EncoderStage
+from runtime.features.live.streaming_mel import StreamingMel
 from runtime.models.mel import LogMel
 from tests.api.script import drawn_by_slot, frames
 from tests.live.calling import RATE, SHORT, assert_as_chat, idle, only, quiet, say, spoken, until, voice
-from tests.support import media
-from tests.support.waiting import eventually
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 UNPLAYED = {"detect_turns": False, "follow_playback": False}  # or a quick next turn would cut the last reply short
@@ -21,9 +21,9 @@ BLOCK_TOKENS, PAGE = 104, 16
 @pytest.fixture
 def encoded(monkeypatch):
     """The mel frames of each sound that the encoder is given."""
-    lengths, real = [], Encode._sound
+    lengths, real = [], EncoderStage._sound
     monkeypatch.setattr(
-        Encode, "_sound", lambda self, sound, at: lengths.append(len(sound.data)) or real(self, sound, at)
+        EncoderStage, "_sound", lambda self, sound, at: lengths.append(len(sound.data)) or real(self, sound, at)
     )
     return lengths
 
@@ -38,7 +38,7 @@ def computed(reply):
 def test_features_are_the_whole_clips_however_it_arrives(omni, length):
     random, mel = np.random.default_rng(length), LogMel(omni.config.audio, torch.device("cpu"))
     samples = (random.normal(size=length) * np.geomspace(1e-6, 0.3, length)).astype(np.float32)
-    hearing = Hearing(mel)
+    hearing = StreamingMel(mel)
     for piece in np.split(samples, np.sort(random.integers(length, size=9))):
         hearing.push(piece)
         hearing.whole()  # asking must change nothing

@@ -13,14 +13,14 @@ from pydantic import TypeAdapter
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from bench.support import media
+from bench.support.waiting import eventually
 from runtime.inputs.containers import sound_chunks
 from runtime.inputs.options import ItemOptions
 from runtime.server.encoding import pcm16
 from runtime.server.realtime import sound
 from tests.api.script import frames
 from tests.live.calling import KEY, MAX_CALLS, Loudness, idle, quiet, spoken, voice
-from tests.support import media
-from tests.support.waiting import eventually
 
 EVENTS = TypeAdapter(RealtimeServerEvent)
 SHORT = {"seed": 1, "min_tokens": 5, "max_tokens": 5, **frames(4)}
@@ -73,7 +73,7 @@ def audio_of(events):
 
 
 def test_two_turns_a_tool_call_and_an_interruption(url, omni, script, monkeypatch):
-    monkeypatch.setattr("runtime.transcription.splitter.VoiceDetector", Loudness)
+    monkeypatch.setattr("runtime.features.transcribe.splitter.VoiceDetector", Loudness)
     tools = [{"type": "function", "name": "weather", "parameters": {"type": "object"}}]
     script.write("Hello", " there")
     with calling(url, tools=tools, audio={"input": {"transcription": {}}, "output": {"voice": "marin"}}) as client:
@@ -106,7 +106,7 @@ def test_two_turns_a_tool_call_and_an_interruption(url, omni, script, monkeypatc
         )
         assert client.until("conversation.item.added")[-1].previous_item_id == call.id
         # The reply stays held in the engine, so that it is still in progress however slowly this test runs.
-        monkeypatch.setattr("runtime.live.answer.Answer.release", lambda answer: None)
+        monkeypatch.setattr("runtime.features.live.answer.Answer.release", lambda answer: None)
         client.connection.response.create(response=frames(12))
         item = client.until("response.output_audio.delta")[-1].item_id
         while not "".join(joined(client.seen, "output_audio_transcript")).endswith("day"):

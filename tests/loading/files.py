@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from bench.support import checkpoint, models
 from runtime.kernels.ops import Ops
 from runtime.kernels.packed import Packed
-from runtime.loading import Source, Startup
-from tests.support import checkpoint, models
+from runtime.loading.source import ModelSource, Startup
 
 INDEX = "model.safetensors.index.json"
 QUESTION = [checkpoint.turn("user", "Name three rivers.")]
@@ -74,7 +74,7 @@ def assert_runs_as(reference, saved, folder, **settings):
 
 def load_weights(folder, **choices):
     """The model alone, with no engine."""
-    return Source.find(str(folder), **choices).load(torch.device("cpu"), torch.float32, Ops(), Startup())
+    return ModelSource.find(str(folder), **choices).load(torch.device("cpu"), torch.float32, Ops(), Startup())
 
 
 def kinds(decoder):

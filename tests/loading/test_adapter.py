@@ -8,12 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from bench.support import checkpoint, models
 from runtime.kernels import packed
-from runtime.models.adapter import FILE
+from runtime.loading.adapter import FILE
 from runtime.models.config import CheckpointError
 from tests.loading import files
 from tests.loading.libraries import THINKER, compressed_tensors, pack
-from tests.support import checkpoint, models
 
 # As ms-swift spells its targets: one pattern over the whole model.
 ATTENTION = {"target_modules": r"^(thinker\.model.*\.(q_proj|k_proj|v_proj|o_proj))$"}

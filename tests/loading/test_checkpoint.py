@@ -9,15 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from bench.support import models
 from runtime import InputError
-from runtime.engine import filling
 from runtime.kernels.ops import Ops
+from runtime.loading import weight_loader
+from runtime.loading.presets import preset_config
 from runtime.models.config import CheckpointError, Config
 from runtime.models.model import Model
-from runtime.models.presets import preset_config
 from runtime.models.weights import Weights
 from tests.loading import files
-from tests.support import models
 
 EXPERT = "talker.model.layers.0.mlp.experts.3.up_proj.weight"
 
@@ -47,7 +47,7 @@ def test_a_truncated_shard_is_named(kept, tmp_path):
 
 
 def test_threads_share_out_the_weights(monkeypatch):
-    monkeypatch.setattr(filling, "_RUN_ELEMENTS", 20_000)
+    monkeypatch.setattr(weight_loader, "_RUN_ELEMENTS", 20_000)
     saved = files.packable()
     files.assert_runs_as(saved.reference, saved, saved.folder)
 

@@ -6,15 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from runtime import WontFitError, cli, loading
+from bench.support import models
+from runtime import WontFitError, cli
 from runtime.doctor.fit import idle_card
 from runtime.engine.memory import GIB, Capacity, Footprint, Memory
 from runtime.kernels.packed import Scheme
-from runtime.loading import Source
-from tests.support import models
+from runtime.loading import source as loading
+from runtime.loading.source import ModelSource
 
 L40S, RTX_5090, RTX_4090, L4 = 46_068, 32_607, 24_564, 23_034
-FULL_SIZE = Source.find("random:30b")
+FULL_SIZE = ModelSource.find("random:30b")
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,7 @@ class TestAfterCapture:
     def test_the_cache_gives_way_to_what_graphs_took(self, leaving, missing_tokens, cache_tokens):
         with leaving(missing_tokens) as omni:
             assert omni.memory.cache_tokens == cache_tokens
-            assert omni._engine.stages.limits.thinker_pages == cache_tokens // 16
+            assert omni._engine.runner.limits.thinker_pages == cache_tokens // 16
             assert omni.chat("Hi", max_tokens=2, min_tokens=2, voice=None).usage.completion_tokens == 2
 
     @pytest.mark.parametrize(

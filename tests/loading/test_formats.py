@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from runtime.kernels import packed
-from runtime.models import formats
+from runtime.loading import formats
+from runtime.loading.formats import Entry
 from runtime.models.config import CheckpointError
-from runtime.models.formats import Entry
 from tests.loading import files
 from tests.loading.libraries import ALL_DECODERS, THINKER, auto_round, block_fp8, compressed_tensors, pack
 

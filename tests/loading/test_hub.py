@@ -11,12 +11,13 @@ import pytest
 import torch
 from huggingface_hub.utils._http import default_client_factory
 
-from runtime import WontFitError, loading
+from bench.support import models
+from runtime import WontFitError
 from runtime.engine.memory import Capacity, Memory
+from runtime.loading import source as loading
 from runtime.models.config import CheckpointError
 from tests.loading import files
 from tests.loading.libraries import THINKER, auto_round, pack
-from tests.support import models
 
 NAME, COMMIT = "someone/omni", "c" * 40
 
@@ -96,7 +97,7 @@ def test_the_plan_knows_the_format_before_downloading(hub, tmp_path):
     stored, unpacked = pack(files.tensors_of(saved), {THINKER: partial(auto_round, bits=4)})
     hub.folder = files.store(saved, stored, tmp_path / "model", quantization_config={"quant_method": "auto-round"})
     plain, small = (
-        loading.Source.find(name).plan(torch.device("cpu"), torch.float32, Capacity(1024, 1)).weights
+        loading.ModelSource.find(name).plan(torch.device("cpu"), torch.float32, Capacity(1024, 1)).weights
         for name in (str(saved.folder), NAME)
     )
     assert plain - small == sum(weight.numel() for weight in unpacked.values()) * (4 - 1 / 2 - 2 / 64)

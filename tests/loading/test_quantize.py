@@ -5,11 +5,11 @@ import re
 import pytest
 import torch
 
+from bench.support import models
 from runtime.kernels import packed
 from runtime.kernels.packed import SCHEMES, Codes
 from tests.loading import files
 from tests.loading.libraries import THINKER
-from tests.support import models
 
 
 # Rounding normal values to a step of (2.6 deviations) / 8 or (2.8) / 128, or to three bits of mantissa, by arithmetic.

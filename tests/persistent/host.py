@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from bench.support import native
 from runtime.kernels.persistent_mtp import FILES, Operands
-from tests.support import native
 
 _FLAGS = (
     "-std=c++20",
@@ -57,7 +57,7 @@ class HostMtp:
         self.operands = Operands(mtp.kernel_weights(), streams, grid)
         self.program = build(self.operands.source(FILES[1:]), sanitizer)
 
-    def __call__(self, state, draws, codes, sums, **faults):
+    def __call__(self, state, sampling_batch, codes, sums, **faults):
         for tensor in (*self.operands.scratch, self.operands.logits):
             tensor.fill_(torch.nan)
-        launch(self.program, self.operands.tensors(state, draws, codes, sums), **faults)
+        launch(self.program, self.operands.tensors(state, sampling_batch, codes, sums), **faults)

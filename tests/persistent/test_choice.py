@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from runtime.engine import mtp_choice
-from runtime.engine.stream import CudaStream, Stream
+from runtime.engine.device import CudaStream, Stream
 from runtime.kernels.ops import Ops
 from runtime.kernels.persistent_mtp import Grid, Operands, PersistentMtp
 from tests.persistent.cases import MIXED, paths_of
@@ -19,12 +19,12 @@ def stand_in(paths, spoil=lambda logits, codes, sums: None):
         def __init__(self, operands):
             self.operands = operands
 
-        def __call__(self, state, draws, codes, sums):
+        def __call__(self, state, sampling_batch, codes, sums):
             books, plan = paths.talker.books, paths.plans[len(codes)]
             for book, logits in enumerate(self.operands.logits, start=1):
                 logits.copy_(paths.mtp.logits(book, state, books[book - 1][codes[:, book - 1]], plan))
-                Ops.sample(logits, draws, codes[:, book], book)
-            sums[draws.slots] = Ops.embedding(paths.talker.embedding, codes, paths.talker.offsets)
+                Ops.sample(logits, sampling_batch, codes[:, book], book)
+            sums[sampling_batch.slots] = Ops.embedding(paths.talker.embedding, codes, paths.talker.offsets)
             spoil(self.operands.logits, codes, sums)
 
     return Kernel
@@ -124,8 +124,8 @@ def test_no_trial_without_all_that_it_needs(paths, monkeypatch, lack):
 
 def test_tensors_that_the_kernel_would_misread_are_refused(paths):
     operands = Operands(paths.mtp.kernel_weights(), 2, Grid(1, 0, bulk_copies=False))
-    state, _, draws, codes, sums = paths.random_frame(MIXED[:2])
+    state, _, sampling_batch, codes, sums = paths.random_frame(MIXED[:2])
     with pytest.raises(ValueError, match="for 2 streams"):
-        operands.tensors(state[:1], draws, codes, sums)
+        operands.tensors(state[:1], sampling_batch, codes, sums)
     with pytest.raises(ValueError, match="contiguous"):
-        operands.tensors(state, draws, codes.T.contiguous().T, sums)
+        operands.tensors(state, sampling_batch, codes.T.contiguous().T, sums)

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from bench.support import models
 from runtime.engine.mtp_choice import MTP_SAMPLING
 from runtime.kernels import sampling
 from runtime.kernels.persistent_mtp import FILES, Grid, Operands
 from tests.persistent.cases import GREEDY, MIXED, paths_of
 from tests.persistent.host import HostMtp, KernelError, build, launch
-from tests.support import models
 
 MEMORY = "address,undefined"
 # With these models, 7,000 bytes hold a ring of one float32 tile or three in bfloat16, and 60,000 a layer or more.
@@ -54,7 +54,7 @@ def assert_races(dtype, streams, grid, **faults):
     kernel = partial(HostMtp(paths.mtp, streams, grid, "thread"), **faults)
     frame = paths.random_frame(MIXED[:streams])
     with pytest.raises(KernelError, match="ThreadSanitizer: data race"):
-        kernel(frame.state, frame.draws, frame.codes, frame.sums)
+        kernel(frame.state, frame.sampling_batch, frame.codes, frame.sums)
 
 
 @pytest.mark.parametrize("barrier", [0, 1, 2, 3, 8])  # a layer's four, and the one before the draw
@@ -93,18 +93,18 @@ def drawn_from(logits, settings):
     operands.logits.copy_(logits)
     frame = paths.random_frame(settings)
     program = build(operands.source(FILES[1:-1]) + DRAWS_ALONE)
-    launch(program, operands.tensors(frame.state, frame.draws, frame.codes, frame.sums))
-    return frame.codes[:, 1:].T, frame.draws
+    launch(program, operands.tensors(frame.state, frame.sampling_batch, frame.codes, frame.sums))
+    return frame.codes[:, 1:].T, frame.sampling_batch
 
 
 @pytest.mark.parametrize("settings", [MIXED, [MTP_SAMPLING] * 8], ids=["mixed", "published"])
 @pytest.mark.parametrize("shape", [torch.clone, torch.round, lambda logits: 8 * logits], ids=["flat", "tied", "peaked"])
 def test_draws_are_those_of_the_reference(settings, shape):
     logits = shape(torch.randn((15, 8, 2048), generator=torch.Generator().manual_seed(1)))
-    codes, draws = drawn_from(logits, settings)
+    codes, sampling_batch = drawn_from(logits, settings)
     expected = torch.empty_like(codes)
     for book in range(1, 16):
-        sampling.reference(logits[book - 1], draws, expected[book - 1], book)
+        sampling.reference(logits[book - 1], sampling_batch, expected[book - 1], book)
     assert codes.tolist() == expected.tolist()
 
 
@@ -122,7 +122,7 @@ def test_the_engine_speaks_the_same_with_the_kernel():
         return omni.chat(question, voice="ethan", seed=3, max_tokens=4, max_audio_seconds=0.24).audio
 
     with models.load("random:tiny") as omni:
-        expected, choice = speech(), omni._engine.stages.talk.mtp_choice
+        expected, choice = speech(), omni._engine.runner.talk.mtp_choice
         choice.kernels[1], choice.graph_path = HostMtp(choice.mtp, 1, ONE_STREAM), None
         assert len(expected) > 2 * 1920
         np.testing.assert_allclose(speech(), expected, atol=1e-5)

@@ -8,7 +8,7 @@ import socket
 import av
 import numpy as np
 
-from tests.support.waiting import eventually
+from bench.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]

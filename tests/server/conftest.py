@@ -1,7 +1,7 @@
 import pytest
 
-from tests.server.running import serving
-from tests.support import models
+from bench.support import models
+from bench.support.serving import serving
 
 KEY = "sk-test-7f3a9c"
 ORIGIN = "https://allowed.example"

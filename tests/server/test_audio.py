@@ -9,13 +9,13 @@ import pytest
 from openai.types.audio import Transcription, TranscriptionTextDoneEvent, speech_create_params
 from starlette.testclient import TestClient
 
+from bench.support import media, models, speech
 from runtime.server.app import create_app
 from runtime.server.errors import ApiError
+from runtime.server.routes.speech import MAX_CHARACTERS
 from runtime.server.settings import Settings
-from runtime.server.speech import MAX_CHARACTERS
 from runtime.server.voices import choose_voice
 from tests.server.asking import CHAT, HELLO, SPOKEN, assert_same_sound, decoded, refusal
-from tests.support import media, models, speech
 
 TEXT = "Good morning."
 OPTIONS = {"seed": 2, "min_audio_seconds": 0.8, "max_audio_seconds": 0.8}

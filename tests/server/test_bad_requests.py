@@ -4,12 +4,12 @@ import copy
 import json
 import random
 
+from bench.support import media
 from runtime.inputs.options import ITEM_OPTIONS
-from runtime.server.chat_request import ChatRequest
-from runtime.server.speech import SpeechRequest
-from runtime.server.transcriptions import TranscriptionRequest
+from runtime.server.routes.chat_request import ChatRequest
+from runtime.server.routes.speech import SpeechRequest
+from runtime.server.routes.transcriptions import TranscriptionRequest
 from tests.server.asking import CHAT, SPOKEN, b64, settle, uri
-from tests.support import media
 
 WAV, PICTURE = media.wav(media.sound(0.1)), media.picture_file(media.picture(32, 32))
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}

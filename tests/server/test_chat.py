@@ -9,10 +9,10 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from bench.support import media
+from runtime.server.audio_ids import SpokenTurns
 from runtime.server.errors import ApiError
-from runtime.server.spoken import SpokenTurns
 from tests.server.asking import CHAT, HELLO, SPOKEN, assert_same_sound, b64, decoded, lengths, refusal, uri, user
-from tests.support import media
 
 WAV = media.wav(media.sound(1))
 PICTURE = media.picture_file(media.picture(64, 96))

@@ -7,12 +7,12 @@ from starlette.routing import WebSocketRoute
 from starlette.testclient import TestClient, WebSocketDenialResponse
 
 from runtime.cli import MISUSED, main
-from runtime.server.guard import KEY_PROTOCOL, Guard
-from runtime.server.listening import bind
 from runtime.server.metrics import Metrics
-from runtime.server.outcomes import Outcomes
+from runtime.server.middleware.access_log import Outcomes
+from runtime.server.middleware.auth import KEY_PROTOCOL, Guard
+from runtime.server.middleware.limits import Traffic
 from runtime.server.settings import Settings
-from runtime.server.traffic import Traffic
+from runtime.server.startup import bind
 from tests.server.asking import CHAT, HELLO, refusal, send_raw, settle, status_of, user
 from tests.server.conftest import KEY, ORIGIN
 

@@ -16,11 +16,11 @@ import numpy as np
 import pytest
 from aiohttp.abc import AbstractResolver
 
+from bench.support import media
 from runtime import InputError
 from runtime.server.fetching import Fetcher, is_public
 from runtime.server.settings import Settings
 from tests.server.asking import CHAT, refusal, uri, user
-from tests.support import media
 
 WAV = media.wav(media.sound(0.5))
 ALLOWED, PRIVATE = "127.0.0.1", "127.0.0.2"

@@ -14,10 +14,10 @@ import httpx
 import psutil
 import pytest
 
+from bench.support.serving import Server
+from bench.support.waiting import eventually
 from tests.server.asking import CHAT, ENDLESS, HELLO, SPOKEN, assert_same_sound, lengths, refusal, user
 from tests.server.conftest import ENGINE, KEY
-from tests.server.running import Server
-from tests.support.waiting import eventually
 
 ARGUMENTS = {"model": "random:tiny", "replicas": 2, "gpus": 0, "cpus": 1, "loading": ENGINE}
 TOKEN = secrets.token_hex(32)

@@ -13,16 +13,16 @@ import numpy as np
 import psutil
 import pytest
 
+from bench.support import media, speech
+from bench.support.serving import serving
+from bench.support.waiting import eventually
 from runtime import BusyError, Segment
 from runtime.server.metrics import Metrics
+from runtime.server.middleware.limits import ClientGoneError, Traffic
 from runtime.server.service import Service
 from runtime.server.settings import Settings
-from runtime.server.traffic import ClientGoneError, Traffic
 from tests.server.asking import CHAT, ENDLESS, HELLO, SPOKEN, lengths, refusal, send_raw, settle, status_of, uri, user
 from tests.server.conftest import ENGINE, MAX_BODY_BYTES, MAX_REQUESTS, SMALL
-from tests.server.running import serving
-from tests.support import media, speech
-from tests.support.waiting import eventually
 
 SHORT = {"messages": HELLO, "max_tokens": 1}
 

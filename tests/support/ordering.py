@@ -9,7 +9,7 @@ import itertools
 import re
 from dataclasses import dataclass, field
 
-from tests.support.compile import Launch, Pointer
+from bench.support.compile import Launch, Pointer
 
 _VALUE = r"%[\w$.-]+"
 _READS = re.compile(r"tt\.load|ttg\.async_copy_global_to_local")

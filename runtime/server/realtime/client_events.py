@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from runtime.server.chat_request import Sampling, SpeechSampling
 from runtime.server.errors import invalid
+from runtime.server.json_sse import Fields, Json
 from runtime.server.realtime import sound
-from runtime.server.wire import Fields, Json
+from runtime.server.routes.chat_request import Sampling, SpeechSampling
 
 Id = Annotated[str, Field(min_length=1, max_length=128)]
 

@@ -13,15 +13,15 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 import runtime
 from runtime import Call, CallEvent, EngineError
-from runtime.live.conversation import new_id
+from runtime.features.live.conversation import new_id
 from runtime.server.errors import ApiError, as_api_error, invalid
+from runtime.server.json_sse import Json, parse_json, token_usage
 from runtime.server.realtime import client_events as client
 from runtime.server.realtime import sound
 from runtime.server.realtime.items import Items
 from runtime.server.realtime.response import AUDIO_DELTA, Response
 from runtime.server.realtime.session import Session
 from runtime.server.service import Service
-from runtime.server.wire import Json, parse_json, token_usage
 
 T = TypeVar("T")
 

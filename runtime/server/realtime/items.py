@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from runtime.server.errors import ApiError
-from runtime.server.wire import Json
+from runtime.server.json_sse import Json
 
 Send = Callable[..., None]  # an event's type, then its fields
 

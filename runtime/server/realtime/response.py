@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 from runtime import AudioChunk, Interrupted, Reply, ReplyStarted, TextDelta, ToolCall
 from runtime.server.errors import ApiError
+from runtime.server.json_sse import Json, token_usage
 from runtime.server.realtime import sound
 from runtime.server.realtime.items import Items, Send
 from runtime.server.realtime.session import Session
-from runtime.server.wire import Json, token_usage
 
 AUDIO_DELTA = "response.output_audio.delta"
 

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from runtime.server.chat_request import Sampling, SpeechSampling
+from runtime.server.json_sse import Fields, Json
 from runtime.server.realtime.sound import rate_of
+from runtime.server.routes.chat_request import Sampling, SpeechSampling
 from runtime.server.service import Service
 from runtime.server.voices import VoiceName, choose_voice
-from runtime.server.wire import Fields, Json
 
 _EXTRAS = {*Sampling.model_fields, *SpeechSampling.model_fields}  # as in chat completions
 _EAGERNESS_MS = {"low": 1000, "medium": 500, "auto": 500, "high": 300}

@@ -1,0 +1,74 @@
+"""A submitted request, from its caller's side."""
+
+from __future__ import annotations
+
+import select
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime._core import Ending, OutputBatch, OutputQueue, RequestSummary, StepLoop
+from runtime.engine.request import Task
+from runtime.errors import EngineError
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    """All that a finished request produced."""
+
+    tokens: list[int]
+    samples: NDArray[np.float32]
+    summary: RequestSummary
+
+
+@dataclass(frozen=True)
+class RequestHandle:
+    """What `Engine.submit` returns. One reader takes its outputs; any thread may cancel or steer it."""
+
+    number: int
+    task: Task
+    submitted: float
+    output: OutputQueue  # readable whenever it has outputs
+    loop: StepLoop
+    check_engine: Callable[[], None]
+
+    def wait(self) -> OutputBatch:
+        watcher = select.poll()
+        watcher.register(self.output, select.POLLIN)
+        watcher.poll()
+        return self.output.take()
+
+    def outcome(self) -> RequestOutput:
+        tokens, packets = [], [np.zeros(0, np.float32)]
+        while True:
+            outputs = self.wait()
+            tokens += outputs.tokens
+            packets += outputs.packets
+            if outputs.summary is not None:
+                self.check(outputs.summary)
+                return RequestOutput(tokens, np.concatenate(packets), outputs.summary)
+
+    def check(self, summary: RequestSummary) -> None:
+        """Raises if the request did not run to its end."""
+        if summary.ending == Ending.TIMED_OUT:
+            raise TimeoutError(f"the request took longer than its timeout of {self.task.timeout:g} s")
+        if summary.ending == Ending.FAILED:
+            self.check_engine()
+            raise EngineError("the device ran out of memory while encoding this request's media")
+
+    def cancel(self) -> None:
+        self.loop.cancel(self.number)
+
+    def release(self) -> None:
+        """Let a held request run on. Its player starts now."""
+        self.loop.release(self.number)
+
+    def stop_text(self) -> None:
+        """End the Thinker's reply where it is. Speech goes on."""
+        self.loop.stop_text(self.number)
+
+    def say(self, tokens: Sequence[int], *, close: bool = False) -> None:
+        """Add to the Talker's text, where the host feeds it."""
+        self.loop.say(self.number, tokens, close)

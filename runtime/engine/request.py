@@ -1,0 +1,47 @@
+"""What the engine is asked to do."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from runtime._core import Priority, TextFeed
+from runtime.kernels.sampling import SamplingParams
+from runtime.prompt import Prompt
+
+
+@dataclass(frozen=True)
+class TextTask:
+    """What the Thinker is to write."""
+
+    sampling: SamplingParams
+    end_tokens: tuple[int, ...]
+    max_tokens: int  # 0 only fills the caches
+    min_tokens: int = 0
+    scored: bool = False
+
+
+@dataclass(frozen=True)
+class SpeechTask:
+    """What the Talker is to say, and where its text comes from."""
+
+    voice: int
+    sampling: SamplingParams
+    max_frames: int
+    min_frames: int = 0
+    feed: TextFeed = TextFeed.THROUGH
+    capped: bool = True
+
+
+@dataclass(frozen=True)
+class Task:
+    """One request as the engine takes it: a prompt, and text, speech or both."""
+
+    prompt: Prompt
+    text: TextTask | None
+    speech: SpeechTask | None
+    seed: int
+    priority: Priority = Priority.REALTIME
+    held: bool = False  # it runs only a little ahead, and has no deadlines, until its handle is released
+    encode_only: bool = False  # it is over once its media are encoded
+    timeout: float = math.inf

@@ -1,0 +1,114 @@
+"""One reply of a call: prepared, held, released, and perhaps cut short."""
+
+from __future__ import annotations
+
+import re
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from runtime.engine.engine import Engine
+from runtime.engine.handle import RequestHandle
+from runtime.engine.request import Task
+from runtime.features import chat
+from runtime.features.live.conversation import Said, new_id
+from runtime.features.live.settings import CallSettings
+from runtime.features.output_processor import PreparedRequest
+from runtime.inputs.layout import Item
+from runtime.models.config import Code2WavConfig
+from runtime.types import AudioChunk, Event, Reply, TextDelta
+
+HOLD_SECONDS = 15.0  # longer than any silence that ends a turn; a held reply takes a slot
+_BYTES_PER_SECOND = 15  # of UTF-8, about the same for spoken English and Chinese
+_OPEN_WORD = re.compile(r"[^\s\u2e80-\uffef]{1,48}\Z")  # Chinese and Japanese may be cut anywhere
+
+
+def text_heard(said: Said, seconds: float) -> str:
+    """The model does not align its speech with its text, so this takes speech to run at an even pace."""
+    utf8 = said.text.encode()
+    rate = len(utf8) / said.seconds if said.seconds else _BYTES_PER_SECOND
+    text = utf8[: round(seconds * rate)].decode(errors="ignore")
+    if text == said.text:
+        return text
+    return _OPEN_WORD.sub("", said.text[: len(text) + 1])[: len(text)].rstrip()
+
+
+class Answer:
+    """`deliver` gets each event or the error, on a thread of the answer's own, and None if it was held too long."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        request: PreparedRequest,
+        settings: CallSettings,
+        pending: Item | None,
+        deliver: Callable[[Answer, Event | Exception | None], None],
+    ) -> None:
+        self.id, self.settings, self.began = new_id(), settings, request.began
+        self.pending = pending  # the turn that it answers, if that was not in the history yet
+        self.spoken = request.task.speech is not None
+        self.placed = False  # in the history
+        self.unreleased: list[Event | Exception] = []
+        self.chunks: set[AudioChunk] = set()
+        self.opened = threading.Event()  # its first output has been made, or never will be
+        self._engine, self._deliver = engine, deliver
+        self._held, self._handles = True, list[RequestHandle]()
+        self._texts: list[str] = []
+        self._seconds = self._dry_at = 0.0
+        self._finished = False
+        self._events = chat.answer(self._submit, request)
+        self._expiry = threading.Timer(HOLD_SECONDS, deliver, (self, None))
+        self._expiry.daemon = True
+        self._expiry.start()
+        threading.Thread(target=self._pump, name="omni-answer", daemon=True).start()
+
+    @property
+    def said(self) -> Said:
+        return Said("".join(self._texts), self._seconds if self._finished else None)
+
+    @property
+    def playing(self) -> bool:
+        """Whether a player that began with the first chunk is still at it."""
+        return time.monotonic() < self._dry_at
+
+    @property
+    def seconds_played(self) -> float:
+        return self._seconds - max(0.0, self._dry_at - time.monotonic())
+
+    def release(self) -> None:
+        self._held = False
+        for handle in self._handles:
+            handle.release()
+
+    def note(self, event: Event) -> None:
+        """This is on its way to the listener."""
+        if isinstance(event, TextDelta):
+            self._texts.append(event.text)
+        elif isinstance(event, AudioChunk):
+            seconds = len(event.samples) / Code2WavConfig.sample_rate
+            self._seconds, self._dry_at = self._seconds + seconds, max(self._dry_at, time.monotonic()) + seconds
+            self.chunks.add(event)
+        elif isinstance(event, Reply):
+            self._finished = event.finish_reason != "audio_length"
+
+    def close(self) -> None:
+        self._expiry.cancel()
+        self._events.close()
+
+    def _submit(self, task: Task) -> RequestHandle:
+        self._handles.append(handle := self._engine.submit(replace(task, held=self._held)))
+        if not self._held:  # a second attempt may have crossed with `release`
+            handle.release()
+        return handle
+
+    def _pump(self) -> None:
+        try:
+            for event in self._events:
+                self._deliver(self, event)
+                if isinstance(event, AudioChunk) or not self.spoken:
+                    self.opened.set()
+        except Exception as error:  # noqa: BLE001 (the call reports it)
+            self._deliver(self, error)
+        finally:
+            self.opened.set()

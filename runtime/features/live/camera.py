@@ -1,0 +1,59 @@
+"""The camera's recent frames, timed by the microphone's clock."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NamedTuple
+
+from torch import Tensor
+
+from runtime.features.live.settings import CallSettings
+from runtime.features.voice_activity import SAMPLE_RATE
+from runtime.inputs import images, sizing
+from runtime.inputs.cache import MediaCache, content_key
+from runtime.inputs.media import Reader
+from runtime.inputs.messages import naming
+from runtime.inputs.options import InputOptions, ItemOptions
+from runtime.models.config import Config
+
+FRAME_TOKENS = 128  # of a pair, unless video_max_tokens says otherwise
+_STALE_SECONDS = 2
+
+
+class Frame(NamedTuple):
+    pixels: Tensor
+    key: bytes
+
+
+def read_frame(config: Config, source: object, options: InputOptions) -> Frame:
+    with naming("frame"):
+        picture = Reader(config, options, MediaCache(), 0).picture(source)
+        size = sizing.frame_size(config.vision, picture.size, 1, ItemOptions(), options, FRAME_TOKENS)
+        pixels = images.resize(picture.pixels(), size).contiguous()
+    return Frame(pixels, content_key(content=pixels.numpy()))
+
+
+class Camera:
+    def __init__(self) -> None:
+        self._frames: deque[tuple[int, Frame]] = deque()
+
+    def wants(self, position: int, settings: CallSettings) -> bool:
+        """Frames that come at over twice the rate at which they are taken are not worth decoding."""
+        return not (self._frames and 0 < position - self._frames[-1][0] < SAMPLE_RATE / settings.inputs.fps / 2)
+
+    def push(self, frame: Frame, position: int, settings: CallSettings) -> None:
+        if self._frames and self._frames[-1][0] == position:
+            self._frames.pop()
+        self._frames.append((position, frame))
+        held_back = (settings.prefix_seconds + settings.silence_seconds + _STALE_SECONDS) * SAMPLE_RATE
+        while self._frames[0][0] < position - held_back:
+            self._frames.popleft()
+
+    def clear(self) -> None:
+        self._frames.clear()
+
+    def at(self, position: float) -> Frame | None:
+        """The newest frame at that moment, or else the first since. None while the camera is off."""
+        fresh = [(time, frame) for time, frame in self._frames if time >= position - _STALE_SECONDS * SAMPLE_RATE]
+        earlier = [frame for time, frame in fresh if time <= position]
+        return earlier[-1] if earlier else fresh[0][1] if fresh else None

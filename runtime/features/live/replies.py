@@ -1,0 +1,139 @@
+"""A call's replies: the one that is held in a pause, the one that is being given, and what the history keeps."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import replace
+
+from runtime.engine.engine import Engine
+from runtime.errors import BusyError, EngineError, InputError
+from runtime.features.live.answer import Answer, text_heard
+from runtime.features.live.conversation import Conversation, Entry, new_id
+from runtime.features.live.events import Failed, Interrupted, ReplyStarted
+from runtime.features.live.outbox import Outbox
+from runtime.features.live.settings import CallSettings
+from runtime.features.output_processor import PreparedRequest
+from runtime.inputs.layout import Item
+from runtime.inputs.tokenizer import Tokenizer
+from runtime.types import AudioChunk, Event, Reply, TextDelta, ToolCall
+
+REFUSALS = (InputError, BusyError, EngineError)
+
+
+class Replies:
+    """Its methods need the call's lock, which the answers' threads take for themselves."""
+
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, conversation: Conversation, outbox: Outbox, lock: threading.RLock
+    ) -> None:
+        self.draft: Answer | None = None
+        self.active: Answer | None = None
+        self.queued: CallSettings | None = None  # a turn ended during a reply that may not be interrupted
+        self._playing: Answer | None = None  # finished, and perhaps not yet heard to its end
+        self._engine, self._tokenizer, self._conversation = engine, tokenizer, conversation
+        self._outbox, self._lock = outbox, lock
+
+    def prepare(self, settings: CallSettings, pending: Item | None, began: float) -> Answer:
+        prompt, usage = self._conversation.prompt(settings, pending)
+        options, room = settings.options, self._conversation.context(settings) - usage.prompt_tokens
+        task = options.task(self._engine.config, prompt)
+        task = replace(task, text=task.text and replace(task.text, max_tokens=min(task.text.max_tokens, room)))
+        request = PreparedRequest(task, options, usage, self._tokenizer, began)
+        self.draft = Answer(self._engine, request, settings, pending, self._deliver)
+        return self.draft
+
+    def drop_draft(self) -> None:
+        if self.draft:
+            self.draft.close()
+        self.draft = None
+
+    def start(self, settings: CallSettings, name: str | None = None) -> None:
+        """Release the draft if it is what these settings would give, or else begin anew."""
+        now = time.monotonic()
+        if self.draft and self.draft.settings != settings:
+            self.drop_draft()
+        try:
+            answer = self.draft or self.prepare(settings, None, now)
+        except REFUSALS as error:
+            self._outbox.post(started := ReplyStarted(name or new_id(), 0.0))
+            self._outbox.post(Failed(started.id, error))
+            return
+        self.draft, self.active, self._playing, answer.id = None, answer, None, name or answer.id
+        answer.release()
+        self._outbox.post(ReplyStarted(answer.id, now - answer.began))
+        for event in answer.unreleased:
+            self._publish(answer, event)
+
+    def interrupt(self, seconds: float | None, *, by_speech: bool) -> bool:
+        answer = self.active or (self._playing if self._playing and self._playing.playing else None)
+        self._playing = self.queued = None
+        if answer is None:
+            return False
+        self._outbox.withdraw(answer.chunks)
+        seconds = answer.seconds_played if seconds is None else seconds
+        if self.active:
+            self._finish(answer)
+        entry = self._conversation.find(answer.id)
+        text = self._cut(entry, seconds) if entry else ""
+        self._outbox.post(Interrupted(answer.id, seconds, text, by_speech))
+        return True
+
+    def truncate(self, name: str, seconds: float) -> str:
+        if self.active and self.active.id == name:
+            self.interrupt(seconds, by_speech=False)
+        elif self._playing and self._playing.id == name:
+            self._playing = None
+        if (entry := self._conversation.find(name)) is None or entry.said is None:
+            raise InputError(f"the history has no spoken reply {name!r}")
+        return self._cut(entry, seconds)
+
+    def _cut(self, entry: Entry, seconds: float) -> str:
+        text: str = text_heard(entry.said, seconds) if entry.said else entry.turn["content"]
+        if text != entry.turn["content"]:
+            self.drop_draft()
+            self._conversation.replace(replace(entry, turn=_assistant(text)))
+        return text
+
+    def _deliver(self, answer: Answer, event: Event | Exception | None) -> None:
+        with self._lock:
+            if answer is self.draft:
+                if event is None or isinstance(event, Exception):  # it is made again if it is still wanted
+                    self.drop_draft()
+                else:
+                    answer.unreleased.append(event)
+            elif answer is self.active and event is not None:
+                self._publish(answer, event)
+
+    def _publish(self, answer: Answer, event: Event | Exception) -> None:
+        if isinstance(event, Exception):
+            self._finish(answer)
+            self._outbox.post(Failed(answer.id, event))
+        else:
+            self._record(answer, event)
+            self._outbox.post(event)
+        if self.queued and not self.active:
+            settings, self.queued = self.queued, None
+            self.start(settings)
+
+    def _record(self, answer: Answer, event: Event) -> None:
+        answer.note(event)
+        if isinstance(event, TextDelta | AudioChunk) and not answer.placed:
+            answer.placed = True  # messages that are added while it runs come after it
+            self._conversation.append(Entry(answer.id, _assistant("")))
+        elif isinstance(event, ToolCall):
+            message = _assistant("") | {"tool_calls": [event.as_openai()]}
+            self._conversation.append(self._conversation.read(event.id, message, answer.settings.inputs))
+        elif isinstance(event, Reply):
+            self._finish(answer)
+            self._playing = answer if answer.settings.follow_playback else None
+
+    def _finish(self, answer: Answer) -> None:
+        self.active = None
+        answer.close()
+        said = answer.said
+        self._conversation.replace(Entry(answer.id, _assistant(said.text), said=said if answer.spoken else None))
+
+
+def _assistant(text: str) -> dict[str, object]:
+    return {"role": "assistant", "content": text}

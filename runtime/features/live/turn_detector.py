@@ -1,0 +1,95 @@
+"""Finds where turns start, pause and end in a stream of sound."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from runtime.features.live.settings import CallSettings
+from runtime.features.voice_activity import SAMPLE_RATE, WINDOW, VoiceDetector
+from runtime.inputs.audio import Resampler, Samples
+
+_START_WINDOWS = 3  # so that a click interrupts nothing
+_PAUSE_WINDOWS = 3
+_HYSTERESIS = 0.7  # speech that has begun goes on down to this share of the threshold
+
+
+class Mark(enum.Enum):
+    STARTED = enum.auto()
+    RESUMED = enum.auto()
+    ENDED = enum.auto()
+
+
+class TurnDetector:
+    """Gives the sound that belongs to turns, and marks between the pieces.
+
+    A pause's sound is held back until speech resumes, so a turn is cut at the same sample however long the wait is.
+    """
+
+    def __init__(self, rate: int) -> None:
+        self.position = 0  # of the next sample that it will give or pass over
+        self._resampler = Resampler(rate, SAMPLE_RATE)
+        self._held: Samples = np.zeros(0, np.float32)
+        self._judged = 0  # of those samples, the detector has seen so many
+        self.reset()
+
+    @property
+    def heard(self) -> int:
+        return self.position + len(self._held)
+
+    def reset(self) -> None:
+        """Pass over all that is held back, and wait for new speech."""
+        self.position += len(self._resampler.flush())
+        self._give(len(self._held))
+        self._voice, self._speaking, self.preempted = VoiceDetector(), False, False
+        self._judged = 0
+        self._run = 0  # windows in a row of speech between turns, or of silence in one
+
+    def change_rate(self, rate: int) -> None:
+        self.reset()
+        self._resampler = Resampler(rate, SAMPLE_RATE)
+
+    def rest(self) -> Samples:
+        """What is held back of a turn that ends now."""
+        self._held = np.concatenate((self._held, self._resampler.flush()))
+        return self._give(0 if self.preempted else len(self._held))
+
+    def push(self, samples: Samples, settings: CallSettings) -> Iterator[Samples | Mark]:
+        samples = self._resampler.push(samples)
+        self._held = np.concatenate((self._held, samples))
+        if not settings.detect_turns:
+            yield self._give(len(self._held))
+            return
+        for chance in self._voice.push(samples):
+            self._judged += WINDOW
+            yield from (self._in_turn if self._speaking else self._between_turns)(chance, settings)
+
+    def _between_turns(self, chance: float, settings: CallSettings) -> Iterator[Samples | Mark]:
+        self._run = self._run + 1 if chance >= settings.speech_threshold else 0
+        self._give(max(0, self._judged - self._run * WINDOW - round(settings.prefix_seconds * SAMPLE_RATE)))
+        if self._run == _START_WINDOWS:
+            self._speaking, self._run = True, 0
+            yield Mark.STARTED
+            yield self._give(self._judged)
+
+    def _in_turn(self, chance: float, settings: CallSettings) -> Iterator[Samples | Mark]:
+        voiced = chance >= settings.speech_threshold * (1 if self._run else _HYSTERESIS)
+        self._run = 0 if voiced else self._run + 1
+        if voiced and self.preempted:
+            self.preempted = False
+            yield Mark.RESUMED
+        if not self.preempted:
+            yield self._give(self._judged)
+            self.preempted = self._run >= _PAUSE_WINDOWS
+        if self._run >= max(1, math.ceil(settings.silence_seconds * SAMPLE_RATE / WINDOW)):
+            self._speaking, self.preempted, self._run = False, False, 0
+            yield Mark.ENDED
+
+    def _give(self, count: int) -> Samples:
+        given, self._held = self._held[:count], self._held[count:]
+        self.position += count
+        self._judged -= count
+        return given.copy()  # a view would keep all that was held

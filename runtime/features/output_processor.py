@@ -1,0 +1,150 @@
+"""One handle's news as events, and at the end its Reply."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime._core import TOP_SCORES, Ending, RequestSummary
+from runtime.engine.handle import RequestHandle
+from runtime.engine.request import Task
+from runtime.errors import EngineError
+from runtime.features.events import EventBatch
+from runtime.features.parser import THINK, Parser, Piece, PieceKind
+from runtime.inputs.tokenizer import Tokenizer
+from runtime.models.config import Code2WavConfig
+from runtime.options import Options
+from runtime.types import AudioChunk, FinishReason, Logprob, ReasoningDelta, Reply, TextDelta, Timings, ToolCall, Usage
+
+REASONS: dict[Ending, FinishReason] = {
+    Ending.STOP: "stop",
+    Ending.LENGTH: "length",
+    Ending.AUDIO_LENGTH: "audio_length",
+    Ending.SPEECH_CAP: "speech_cap",
+}
+
+# Gets some tokens, their text, the pieces that the parser settled on seeing it, and whether the text is over.
+Listener = Callable[[list[int], str, list[Piece], bool], None]
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    task: Task
+    options: Options
+    usage: Usage
+    tokenizer: Tokenizer
+    began: float
+
+    def timings(self, handle: RequestHandle, summary: RequestSummary) -> Timings:
+        names = "admitted", "encoded", "first_token", "first_frame", "first_audio", "last_token"
+        moments = {name: getattr(summary.timestamps, name) for name in names}
+        return Timings(
+            prepared=handle.submitted - self.began,
+            finished=summary.finished - self.began,
+            gaps=summary.dry_seconds,
+            **{name: moment and moment - self.began for name, moment in moments.items()},
+        )
+
+
+class OutputProcessor:
+    def __init__(self, handle: RequestHandle, request: PreparedRequest, listener: Listener | None = None) -> None:
+        self.tokens: list[int] = []
+        self.over = False
+        self._handle, self._request, self._listener = handle, request, listener
+        self._ends = request.task.text.end_tokens if request.task.text else ()
+        self._decoder = request.tokenizer.stream()
+        opened = request.tokenizer.decode(request.task.prompt.token_ids[-16:]).rstrip().endswith(THINK)
+        self._parser = Parser(request.options.stops, tools=bool(request.options.tools), reasoning=opened)
+        self._text_over = False
+        self._logprobs: list[Logprob] = []
+        self._logprobs_given = 0
+        self._given: EventBatch = []
+
+    def fileno(self) -> int:
+        return self._handle.output.fileno()
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+    def take(self) -> EventBatch:
+        outputs = self._handle.output.take()
+        pieces: list[Piece] = []
+        for token, scores in itertools.zip_longest(outputs.tokens, outputs.scores):
+            if self._text_over:  # the Thinker has run on past a stop string
+                break
+            self.tokens.append(token)
+            if scores is not None:
+                self._logprobs.append(self._logprob(scores))
+            if token not in self._ends:
+                pieces += self._parse([token], self._decoder.push(token), last=False)
+        if outputs.text_ended and not self._text_over:
+            pieces += self._parse([], self._decoder.flush(), last=True)
+        batch = self._text_events(pieces)
+        batch += map(AudioChunk, outputs.packets)
+        self._given += batch
+        if outputs.summary is not None:
+            self.over = True
+            batch += self._ending(outputs.summary)
+        return batch
+
+    def _parse(self, tokens: list[int], text: str, *, last: bool) -> list[Piece]:
+        pieces = self._parser.push(text, last=last)
+        self._text_over = last or self._parser.stopped
+        if self._parser.stopped:
+            self._handle.stop_text()
+        if self._listener:
+            self._listener(tokens, text, pieces, self._text_over)
+        return pieces
+
+    def _text_events(self, pieces: list[Piece]) -> EventBatch:
+        batch: EventBatch = []
+        shown = (piece for piece in pieces if piece.kind != PieceKind.DROPPED)
+        for kind, run in itertools.groupby(shown, lambda piece: piece.call or piece.kind == PieceKind.REASONING):
+            if isinstance(kind, ToolCall):
+                batch.append(kind)
+                continue
+            logprobs, self._logprobs_given = tuple(self._logprobs[self._logprobs_given :]), len(self._logprobs)
+            batch.append((ReasoningDelta if kind else TextDelta)("".join(piece.text for piece in run), logprobs))
+        return batch
+
+    def _logprob(self, words: NDArray[np.int32]) -> Logprob:
+        """`words` are the token, its score, the best ids and their scores."""
+        ids, scores, piece = words.tolist(), words.view(np.float32).tolist(), self._request.tokenizer.piece
+        places = range(2, 2 + (self._request.options.logprobs or 0))
+        top = tuple(Logprob(ids[place], piece(ids[place]), scores[place + TOP_SCORES]) for place in places)
+        return Logprob(ids[0], piece(ids[0]), scores[1], top)
+
+    def _ending(self, summary: RequestSummary) -> EventBatch:
+        try:
+            self._handle.check(summary)
+        except (EngineError, TimeoutError) as error:
+            return [error]
+        return [] if summary.ending == Ending.CANCELLED else [self._reply(summary)]
+
+    def _reply(self, summary: RequestSummary) -> Reply:
+        request, given = self._request, self._given
+        calls = tuple(event for event in given if isinstance(event, ToolCall))
+        packets = [event.samples for event in given if isinstance(event, AudioChunk)]
+        reason = REASONS[summary.ending]
+        if reason == "length" and self._parser.stopped:
+            reason = "stop"
+        return Reply(
+            text="".join(event.text for event in given if isinstance(event, TextDelta)),
+            token_ids=self.tokens,
+            audio=join(packets) if request.task.speech else None,
+            sample_rate=Code2WavConfig.sample_rate,
+            finish_reason="tool_calls" if calls and reason != "length" else reason,
+            usage=replace(request.usage, cached_tokens=summary.cached_tokens, completion_tokens=len(self.tokens)),
+            timings=request.timings(self._handle, summary),
+            reasoning="".join(event.text for event in given if isinstance(event, ReasoningDelta)),
+            tool_calls=calls,
+            logprobs=None if request.options.logprobs is None else tuple(self._logprobs),
+        )
+
+
+def join(packets: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+    return np.concatenate([np.zeros(0, np.float32), *packets])

@@ -1,0 +1,126 @@
+"""Pictures as upright uint8 RGB, and the one resize that pictures and video frames go through."""
+
+from __future__ import annotations
+
+import io
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from runtime.errors import InputError
+from runtime.inputs.cache import content_key
+from runtime.inputs.sizing import Size
+
+Pixels = NDArray[np.uint8]
+
+# Not all that Pillow knows: it hands some formats to outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
+_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
+
+
+class ImageFile:
+    """A file's bytes, a PIL image or a uint8 array [height, width, channels], measured and not yet decoded."""
+
+    def __init__(self, source: bytes | Image.Image | Pixels, max_pixels: int) -> None:
+        self._source = source
+        with _decoding():
+            image = _open(source) if isinstance(source, bytes) else source
+            height, width = (image.height, image.width) if isinstance(image, Image.Image) else image.shape[:2]
+            check_pixels((height, width), max_pixels)
+            turned = isinstance(image, Image.Image) and _lies_on_its_side(image, source)
+        self.size: Size = (width, height) if turned else (height, width)
+
+    def key(self) -> bytes:
+        return content_key("picture", content=self._source if isinstance(self._source, bytes) else self.pixels())
+
+    def pixels(self) -> Pixels:
+        with _decoding():
+            return _rgb(_open(self._source) if isinstance(self._source, bytes) else self._source)
+
+
+def check_pixels(size: Size, max_pixels: int) -> None:
+    if not 0 < size[0] * size[1] <= max_pixels:
+        raise InputError(f"is {size[1]}x{size[0]}; a picture or frame may have 1 to {max_pixels:,} pixels")
+
+
+def resize(pixels: Pixels, size: Size) -> torch.Tensor:
+    """A new [height, width, 3] tensor. Bicubic and antialiased on uint8, which is what the processor does."""
+    frame = torch.from_numpy(np.require(pixels, requirements=("C", "W")))[None].permute(0, 3, 1, 2)
+    return torch.nn.functional.interpolate(frame, size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
+
+
+def from_array(array: NDArray[Any], leading: int) -> Pixels:
+    """uint8 [..., height, width, channels], from grey, RGB or RGBA with channels first or last."""
+    if array.ndim == leading + 2:
+        array = array[..., None]
+    if array.ndim == leading + 3 and array.shape[-1] not in (1, 3, 4):
+        array = np.moveaxis(array, leading, -1)
+    if array.ndim != leading + 3 or array.shape[-1] not in (1, 3, 4) or not array.size:
+        raise InputError(f"the array must be [{'frames, ' * leading}height, width, channels], with 1, 3 or 4 channels")
+    if array.dtype == np.uint8:
+        return array
+    if array.dtype.kind == "u" and array.itemsize == 2:
+        return np.asarray(array >> 8, np.uint8)
+    if array.dtype.kind not in "biuf" or not 0 <= array.min() <= array.max() <= 255:
+        raise InputError("pixels must be uint8, uint16, or numbers from 0 to 1 or from 0 to 255")
+    scale = 255 if array.dtype.kind in "bf" and array.max() <= 1 else 1
+    return np.asarray(np.rint(array * scale), dtype=np.uint8)
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except UnidentifiedImageError:
+        raise InputError(f"is not a picture in a known format ({', '.join(_FORMATS)}, HEIC)") from None
+    except Image.DecompressionBombError as error:
+        raise InputError(f"has too many pixels: {error}") from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:
+        raise InputError(f"the picture is damaged or truncated: {error}") from None
+
+
+def _open(data: bytes) -> Image.Image:
+    Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
+    if data[4:12] in _HEIC_BRANDS:
+        import pi_heif
+
+        pi_heif.register_heif_opener()
+        formats.append("HEIF")
+    return Image.open(io.BytesIO(data), formats=formats)
+
+
+def _lies_on_its_side(image: Image.Image, source: object) -> bool:
+    if image.format == "TIFF":  # Pillow reports its upright size
+        return False
+    # PNG's own getexif decodes the pixels, in case the tag comes after them.
+    untagged = image.format == "PNG" and isinstance(source, bytes) and b"eXIf" not in source
+    exif = Image.Image.getexif(image) if untagged else image.getexif()
+    return exif.get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+
+
+def _rgb(image: Image.Image | Pixels) -> Pixels:
+    if not isinstance(image, Image.Image):
+        if image.shape[-1] == 3:
+            return image
+        image = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip deep grey to 255, not scale it
+        deep = np.asarray(image)
+        return _rgb(from_array(deep.astype(np.uint16) if image.mode == "I" and deep.max() > 255 else deep, 0))
+    if image.has_transparency_data:
+        layer = image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))

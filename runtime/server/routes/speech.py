@@ -1,0 +1,74 @@
+"""`/v1/audio/speech`."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from runtime import AudioChunk, Reply, Usage
+from runtime.server.encoding import FORMATS, FormatName, StreamEncoder
+from runtime.server.json_sse import Json, Streamed, event_stream, token_usage
+from runtime.server.routes.chat_request import SpeechSampling
+from runtime.server.service import Service, service_of
+from runtime.server.voices import VoiceName, choose_voice
+
+MAX_CHARACTERS = 16_384  # four times OpenAI's limit, and about 20 minutes of English
+
+router = APIRouter()
+
+
+class SpeechRequest(SpeechSampling):
+    input: str = Field(max_length=MAX_CHARACTERS, pattern=r"\S")
+    voice: VoiceName | None = None
+    response_format: FormatName = "mp3"
+    stream_format: Literal["audio", "sse"] = "audio"
+    instructions: str = Field("", max_length=MAX_CHARACTERS)
+    speed: float = Field(1.0, ge=1.0, le=1.0)
+    seed: int | None = None
+    model: str = ""
+    stream: bool = True  # vLLM-Omni's; the body is streamed either way
+
+
+@router.post("/v1/audio/speech")
+async def speak(request: Request) -> Response:
+    asked = await SpeechRequest.read(request)
+    pieces = _pieces(service_of(request), asked)
+    if asked.stream_format == "sse":
+        return event_stream(_as_events(pieces))
+    return Streamed(_as_bytes(pieces), FORMATS[asked.response_format].media_type)
+
+
+async def _pieces(service: Service, asked: SpeechRequest) -> AsyncGenerator[bytes | Usage, None]:
+    options = asked.given("seed", *SpeechSampling.model_fields)
+    options["voice"] = choose_voice(asked.voice, service.omni.voices)
+    if asked.instructions:
+        options["instruction"] = asked.instructions
+    encoder = StreamEncoder(asked.response_format)
+    async with aclosing(service.speak(asked.input, **options)) as events:
+        async for event in events:
+            if isinstance(event, AudioChunk):
+                yield await encoder.push(event.samples)
+            elif isinstance(event, Reply):
+                yield await encoder.finish()
+                yield event.usage
+
+
+async def _as_bytes(pieces: AsyncGenerator[bytes | Usage, None]) -> AsyncGenerator[bytes, None]:
+    async with aclosing(pieces):
+        async for piece in pieces:
+            if piece and isinstance(piece, bytes):
+                yield piece
+
+
+async def _as_events(pieces: AsyncGenerator[bytes | Usage, None]) -> AsyncGenerator[Json, None]:
+    async with aclosing(pieces):
+        async for piece in pieces:
+            if isinstance(piece, Usage):
+                yield {"type": "speech.audio.done", "usage": token_usage(piece)}
+            elif piece:
+                yield {"type": "speech.audio.delta", "audio": base64.b64encode(piece).decode()}

@@ -1,0 +1,76 @@
+"""The application on a socket of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import resource
+import signal
+import socket
+
+import uvicorn
+
+from runtime import Omni
+from runtime.server.app import create_app
+from runtime.server.middleware.access_log import start_logging
+from runtime.server.settings import KEY_VARIABLE, Settings
+
+_MAX_WEBSOCKET_MESSAGE = 32 << 20
+_KEEP_ALIVE_SECONDS = 75  # longer than balancers keep a connection, so that it is they who close it
+
+logger = logging.getLogger(__name__)
+
+
+def bind(host: str, port: int, settings: Settings, *, unprotected: bool) -> socket.socket:
+    """Before the model loads, so that a mistake shows at once. Connections are refused until `serve` is ready."""
+    family, kind, protocol, _, address = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)[0]
+    if not (ipaddress.ip_address(address[0]).is_loopback or settings.api_keys or unprotected):
+        raise ValueError(f"other machines can reach {address[0]}: set {KEY_VARIABLE}, or pass --no-api-key")
+    listener = socket.socket(family, kind, protocol)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # Closing a connection waits for its unsent bytes, which a client that has stopped reading would never take.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * settings.client_timeout))
+    listener.bind(address)
+    return listener
+
+
+class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        gc.freeze()  # or each full collection would walk all of torch while streams wait
+        for listener in sockets or ():
+            host, port, *_ = listener.getsockname()
+            logger.info("ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+
+def _is_not_cancellation(record: logging.LogRecord) -> bool:
+    """uvicorn says how many requests outlasted the drain, and would add a traceback for each."""
+    return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
+
+
+def serve(omni: Omni, settings: Settings, listener: socket.socket, drain_seconds: int) -> None:
+    """Returns after SIGTERM, once the requests in progress have ended or `drain_seconds` have passed."""
+    start_logging()
+    logger.info("the model was %s", omni.startup)
+    logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
+    # Each request takes a socket and one or two descriptors, and the usual soft limit is 1,024.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    config = uvicorn.Config(
+        create_app(omni, settings),
+        http="h11",  # httptools would hold headers of any size, before any key is checked
+        loop="asyncio",
+        lifespan="on",
+        log_config=None,
+        log_level="warning",  # below that it logs paths and queries
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=drain_seconds,
+        ws_max_size=min(settings.max_body_bytes, _MAX_WEBSOCKET_MESSAGE),
+        ws_per_message_deflate=False,
+    )
+    server = _Server(config)
+    # Having drained, uvicorn raises the signal again, which would kill the process before the model is closed.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    server.run([listener])
