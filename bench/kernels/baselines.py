@@ -110,7 +110,7 @@ def _sdpa_prefill(call: Call) -> Launch:
     cells = runs.table[slot, index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
 
     def launch() -> Tensor:
-        Ops.rope(qkv, rotation, heads, cache, runs.cells)
+        Ops.rope(qkv, rotation, heads, cache, runs.kv_slots)
         k, v = cache[:, None, cells]
         return dense(qkv.view(1, rows, -1, heads.size)[:, :, : heads.queries], k, v, causal=True)
 

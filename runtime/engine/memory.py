@@ -19,6 +19,7 @@ from runtime.models.model import Model
 from runtime.models.weights import Schemes, Weights
 
 GIB = 1 << 30
+_RESERVED_SHARE = 48  # one part in this many
 # The allocator's rounding alone takes over a quarter of this, and CUDA holds every kernel and every node of each graph.
 _LEAST_RESERVE = GIB
 _SERVING_MARGIN = GIB // 4  # of the reserve, what must be left once the graphs are captured
@@ -172,7 +173,7 @@ class Footprint:
     def least(self, memory: Memory, context: int) -> MemoryPlan:
         """With cache for one request of that length."""
         pool, eager = (count * self.dtype.itemsize for count in _activations(self.config, context, self.speech_only))
-        reserve = max(_LEAST_RESERVE, memory.total // 48) if memory.on_gpu else memory.total // 48
+        reserve = max(memory.total // _RESERVED_SHARE, _LEAST_RESERVE if memory.on_gpu else 0)
         return MemoryPlan(memory.free, self.weights, self.state, pool, eager, reserve, self.token_bytes, context)
 
     def longest_context(self, memory: Memory) -> int:
@@ -185,8 +186,8 @@ class Footprint:
         """With `fill`, the cache grows into all the memory that requests could use."""
         context, streams = self.capacity.max_context, self.capacity.max_streams
         least = self.least(memory, context)
-        # Cache beyond one full context is a convenience, and leaves as much again in reserve.
-        extra = max(0, least.spare - least.reserve) // self.token_bytes // PAGE_SIZE * PAGE_SIZE
+        # Cache beyond one full context is a convenience, and leaves a second reserve.
+        extra = max(0, least.spare - memory.total // _RESERVED_SHARE) // self.token_bytes // PAGE_SIZE * PAGE_SIZE
         useful = context * (streams if fill else min(4, streams))
         plan = replace(least, cache_tokens=self.capacity.cache_tokens or min(context + extra, useful))
         if plan.spare < 0:

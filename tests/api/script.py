@@ -41,7 +41,7 @@ class Script:
         if logits.shape[1] == config.speech.talker_vocab:
             if not (draws.marks[draws.slots[0]] // DRAWN).any():  # a new request
                 self._fed.clear()
-            self._fed.append(int(self._stages.exchange.column(PlanField.TEXT, 1)))
+            self._fed.append(int(self._stages.buffers.column(PlanField.TEXT, 1)))
         elif logits.shape[1] == config.vocab and self.tokens:
             for row, slot in zip(logits, draws.slots, strict=True):
                 drawn = int((draws.marks[slot] // DRAWN).sum())

@@ -75,7 +75,7 @@ def test_a_timeout_ends_running_and_waiting_requests():
 @pytest.mark.parametrize(
     ("owner", "step"),
     [
-        (EncoderStage, "hear"),
+        (EncoderStage, "encode_audio"),
         (ModelRunner, "stage"),
         (ThinkerStage, "prefill"),
         (ThinkerStage, "decode"),

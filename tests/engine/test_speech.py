@@ -43,8 +43,8 @@ def test_the_engine_streams_past_300_frames_without_a_seam(omni):
     torch.testing.assert_close(torch.from_numpy(ours.samples), expected.flatten(), atol=2e-5, rtol=0)
 
 
-def text_given_to_the_talker(stages, shape):
-    return int(stages.exchange.column(PlanField.TEXT, 1)) if shape.kind == StepKind.TALK else None
+def text_given_to_the_talker(runner, shape):
+    return int(runner.buffers.column(PlanField.TEXT, 1)) if shape.kind == StepKind.TALK else None
 
 
 @pytest.mark.parametrize("spoken", [0, 1, 2, 5])

@@ -51,12 +51,12 @@ def nudged_logits():
 
 
 @contextmanager
-def watched_steps(look=lambda stages, shape: shape):
+def watched_steps(look=lambda runner, shape: shape):
     seen, real = [], ModelRunner.run
 
-    def run(stages, shape):
-        seen.append(look(stages, shape))
-        real(stages, shape)
+    def run(runner, shape):
+        seen.append(look(runner, shape))
+        real(runner, shape)
 
     with mock.patch.object(ModelRunner, "run", run):
         yield seen
