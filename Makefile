@@ -45,7 +45,7 @@ lock: | $(UV)
 
 # Uses the torch and Triton that the machine already has, and no network.
 gpu-check:
-	$(PYTHON) -m bench.gpu_check $(PART)
+	$(PYTHON) -m bench.gpu_check $(PART) $(if $(OUT),--out '$(OUT)')
 
 $(UV):
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

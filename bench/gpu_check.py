@@ -5,7 +5,7 @@
     python -m bench.gpu_check latency load     # only these stages, which share one part's time
 
 Each stage is a process with a time limit, and a failure stops no other. Each part leaves its logs and results in one
-archive, in $OUT or else results/. The exit status is 1 unless every stage passed or was cut short with results saved.
+archive, in --out (results/). The exit status is 1 unless every stage passed or was cut short with results saved.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from pathlib import Path
 from bench import latency_report, report, stages
 from bench.latency_report import OURS, THEIRS
 from bench.report import Json
-from bench.stages import Outcome, Result, Stage
+from bench.stages import OUT, Outcome, Result, Stage
 
 SECONDS = 530  # for a part, which leaves ten of nine minutes to start and to write the archive
 SUMMARY_CHARACTERS = 11_800  # so that it fits, with make's last line, where only 12,000 characters of output are kept
@@ -41,7 +41,7 @@ def _tests(name: str, seconds: float, arguments: str, *, persistent_mtp: bool = 
 
 
 def _latency(name: str, seconds: float, arguments: str = "", side: str = OURS) -> Stage:
-    command = _python(f"bench.latency --model random:30b --repeats 10 --name {name} {arguments}")
+    command = _python(f"bench.latency --model random:30b --repeats 10 --name {name} {OUT} {arguments}")
     return Stage(name, seconds, command, lambda saved: bool(saved and saved["sides"][side].get("cases")))
 
 
@@ -55,18 +55,19 @@ def _all_answered(saved: Json) -> bool:
 
 _BUILD = Stage("build", 45, [sys.executable, "setup.py", "build_ext", "--inplace"])
 _COMPILE = _compile("compile", 55, "30b")
-_SANITIZER = ["compute-sanitizer", "--error-exitcode=1", *_python("bench.persistent_mtp --check --name sanitizer")]
-_KERNELS = _python("pytest bench/kernels -v --ignore-glob=*persistent_mtp*")
+_MTP = f"bench.persistent_mtp {OUT}"
+_SANITIZER = ["compute-sanitizer", "--error-exitcode=1", *_python(f"{_MTP} --check --name sanitizer")]
+_KERNELS = _python(f"pytest bench/kernels -v --ignore-glob=*persistent_mtp* {OUT}")
 
 PARTS = {
     "right": [
         _BUILD,
         _compile("compile-tests", 70, "30b tiny"),
-        # A kernel that waits on itself can hang the card, so the Triton kernels and graphs are first judged without it.
+        # A kernel that waits on itself can hang the GPU, so the Triton kernels and graphs are first judged without it.
         _tests("tests", 130, "tests/gpu -n 8 --ignore-glob=*persistent_mtp*", persistent_mtp=False),
         _tests("persistent-tests", 70, "tests/gpu/test_persistent_mtp.py -n 4"),
         _tests("end-to-end", 60, "tests/gpu/test_engine.py -n 3"),
-        Stage("parity", 80, _python("bench.parity --model small")),
+        Stage("parity", 80, _python(f"bench.parity --model small {OUT}")),
         Stage("sanitizer", 30, _SANITIZER, _all_agree),
     ],
     "times": [
@@ -75,18 +76,18 @@ PARTS = {
         _latency("latency", 180),
         _compile("compile-int4", 40, "int4"),
         _latency("int4", 100, "--option quantize=int4 --cases text token"),
-        Stage("persistent-mtp", 70, _python("bench.persistent_mtp --name persistent-mtp"), _all_agree),
+        Stage("persistent-mtp", 70, _python(f"{_MTP} --name persistent-mtp"), _all_agree),
     ],
     "tuning": [
         _BUILD,
         _compile("compile-candidates", 170, "candidates"),
-        Stage("tune", 295, _python("bench.tune"), lambda saved: bool(saved.get("winners"))),
+        Stage("tune", 295, _python(f"bench.tune {OUT}"), lambda saved: bool(saved.get("winners"))),
     ],
     "comparisons": [
         _BUILD,
         _COMPILE,
         _latency("transformers", 160, "--vs transformers --cases question token --vs-repeats 2", THEIRS),
-        Stage("load", 110, _python("bench.load --model random:30b --callers 64 --requests 192"), _all_answered),
+        Stage("load", 110, _python(f"bench.load --model random:30b --callers 64 --requests 192 {OUT}"), _all_answered),
         _compile("compile-kernels", 30, "defaults"),
         Stage("kernels", 90, _KERNELS, lambda saved: bool(saved.get("cases"))),
     ],
@@ -94,7 +95,7 @@ PARTS = {
 
 
 def run_part(part: Sequence[Stage], archive: Path) -> Iterator[Outcome]:
-    """The archive is written after every stage, since a hung card can take this process with it."""
+    """The archive is written after every stage, since a hung GPU can take this process with it."""
     outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -163,6 +164,7 @@ def _chosen_parts(argv: Sequence[str] | None) -> dict[str, list[Stage]]:
     by_name = {stage.name: stage for part in PARTS.values() for stage in part}
     choices = f"the parts {', '.join(PARTS)}, or the stages {', '.join(by_name)}"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    report.add_out_flag(parser)
     parser.add_argument("names", nargs="*", help=f"from {choices}; default: every part")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="for each part")
     arguments = parser.parse_args(argv)

@@ -64,6 +64,7 @@ def measure(omni: Omni, seconds: float, lengths: workload.Lengths, repeats: int)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    report.add_out_flag(parser)
     parser.add_argument("--repeats", type=int, default=50)
     repeats = parser.parse_args().repeats
     with idle_model() as omni:

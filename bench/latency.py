@@ -3,7 +3,7 @@
     python -m bench.latency --model Qwen/Qwen3-Omni-30B-A3B-Instruct --vs transformers
     python -m bench.latency --model small --vs transformers --cases question    # a minute on a CPU
 
-Writes latency.json after every case, and latency.png at the end, to $OUT or else results/.
+Writes latency.json after every case, and latency.png at the end, to --out (results/).
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@
     python -m bench.load --model small --callers 1 8 --frames 50 --requests 8    # on a CPU
     python -m bench.load --url runtime=http://127.0.0.1:8000 vllm-omni=http://127.0.0.1:8091 --rate 2 8
 
-Writes load.json after every level, and load.png at the end, to $OUT or else results/.
+Writes load.json after every level, and load.png at the end, to --out (results/).
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@
 
 transformers answers each prompt greedily. Its tokens, codes and experts are then forced on three runs: transformers in
 float32, which stands for the truth, and transformers and the runtime in the working type. The exit status is 1 if one
-of the runtime's errors is more than --allow times transformers' own. Writes parity.json to $OUT or else results/.
+of the runtime's errors is more than --allow times transformers' own. Writes parity.json to --out (results/).
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
 """Checks the persistent MTP kernel against the graph path at the 30B shapes, and times both.
 
-    python -m bench.persistent_mtp            # every batch size, with each way of copying weights that the card has
+    python -m bench.persistent_mtp            # every batch size, with each way of copying weights that the GPU has
     python -m bench.persistent_mtp --check    # no timing and few launches, for compute-sanitizer
 
-Writes persistent_mtp.json after every trial, to $OUT or else results/. It exits with 1 if the two disagree.
+Writes persistent_mtp.json after every trial, to --out (results/). It exits with 1 if the two disagree.
 """
 
 from __future__ import annotations
@@ -56,13 +56,13 @@ def frame_bytes(weights: MtpWeights) -> int:
 
 @torch.inference_mode()
 def run(device: torch.device, name: str, *, timed: bool) -> bool:
-    card = hardware.device_info(device)
+    gpu = hardware.device_info(device)
     document: Json = {"about": report.provenance(device), "trials": []}
-    print(card.name)
+    print(gpu.name)
     for dtype in (torch.bfloat16, torch.float32):
         paths = full_size_paths(device, dtype)
         weights = paths.mtp.kernel_weights()
-        usual = Grid.on(card, len(weights.final_gain))
+        usual = Grid.on(gpu, len(weights.final_gain))
         grids = dict.fromkeys([usual, replace(usual, bulk_copies=False)]) if dtype == torch.bfloat16 else [usual]
         for grid in grids:
             for streams in SIZES if timed and dtype == torch.bfloat16 else (1, MOST_STREAMS):
@@ -85,6 +85,7 @@ def run(device: torch.device, name: str, *, timed: bool) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    report.add_out_flag(parser)
     parser.add_argument("--check", action="store_true", help="leave out the timing")
     parser.add_argument("--name", default="persistent_mtp", help="of the file written")
     arguments = parser.parse_args()

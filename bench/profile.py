@@ -4,7 +4,7 @@
     python -m bench.profile ncu --kernel expert_up_kernel # one kernel's hardware counters
     python -m bench.profile torch                         # a timeline without Nsight, on a CPU too
 
-Reports go to $OUT or else results/.
+Reports go to --out (results/).
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import platform
@@ -25,10 +26,30 @@ Json = dict[str, Any]
 Bars = Mapping[str, Mapping[str, float]]  # series, then label, to a value
 
 
+OUT_HELP = "the folder for results; default: results"
+_folder = Path("results")  # a process runs one benchmark, so it has one folder
+
+
+def set_results_folder(folder: Path) -> None:
+    global _folder  # noqa: PLW0603 (set once, from the command line)
+    _folder = folder
+
+
 def results_folder() -> Path:
-    folder = Path(os.environ.get("OUT") or "results")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    _folder.mkdir(parents=True, exist_ok=True)
+    return _folder
+
+
+class _SetResultsFolder(argparse.Action):
+    def __call__(self, parser: object, namespace: object, folder: Any, option_string: str | None = None) -> None:
+        set_results_folder(folder)
+
+
+def add_out_flag(parser: argparse.ArgumentParser) -> None:
+    """Parsing `--out` sets `results_folder()`, and adds nothing to the parsed arguments."""
+    parser.add_argument(
+        "--out", type=Path, action=_SetResultsFolder, default=argparse.SUPPRESS, metavar="FOLDER", help=OUT_HELP
+    )
 
 
 def _version(package: str) -> str:

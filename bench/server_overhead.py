@@ -87,6 +87,7 @@ def measure(model: str, device: str, requests: int) -> Json:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    report.add_out_flag(parser)
     parser.add_argument("--model", default="random:tiny", help="loaded twice; the overhead does not depend on it")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--requests", type=int, default=200)

@@ -18,6 +18,7 @@ from bench import report
 from bench.report import Json
 
 GRACE = 3  # seconds for a stage that is interrupted to write what it has, and as long again for it to die
+OUT = "--out=FOLDER"  # in a stage's command, this gets the folder that its logs go to
 
 # As pytest, the tuner and compute-sanitizer say it. A stage that is cut short has no exit status to say it with.
 _FAULT = re.compile(r"\b(FAILED|WRONG)\b|::.* ERROR\b|^=+ Invalid", re.MULTILINE)
@@ -83,13 +84,14 @@ def run(stages: Sequence[Stage], folder: Path) -> Iterator[Outcome]:
 
 
 def _execute(stage: Stage, seconds: float, log_file: Path) -> Result:
-    environment = os.environ | {"OUT": str(log_file.parent)}
+    command = [f"--out={log_file.parent}" if word == OUT else word for word in stage.command]
+    environment = dict(os.environ)
     if not stage.persistent_mtp:
         environment["OMNI_PERSISTENT_MTP"] = "0"
     with log_file.open("wb") as log:
         try:
             process = subprocess.Popen(
-                stage.command, stdout=log, stderr=log, cwd=report.ROOT, env=environment, start_new_session=True
+                command, stdout=log, stderr=log, cwd=report.ROOT, env=environment, start_new_session=True
             )
         except OSError as error:
             log.write(str(error).encode())
@@ -105,7 +107,7 @@ def _execute(stage: Stage, seconds: float, log_file: Path) -> Result:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """The whole group: a worker that is left behind would keep the card's memory from the next stage."""
+    """The whole group: a worker that is left behind would keep the GPU's memory from the next stage."""
     try:
         _signal_and_wait(process, signal.SIGINT)
     finally:

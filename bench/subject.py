@@ -78,6 +78,7 @@ class Subject:
 
 def parser_for(description: str | None, default_model: str = "random:30b") -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    report.add_out_flag(parser)
     parser.add_argument(
         "--model", default=default_model, help=f"a hub id, a folder, random:tiny, random:30b or {SMALL}"
     )

@@ -3,7 +3,7 @@
     python -m bench.precompile candidates    # or else they compile one at a time
     python -m bench.tune
 
-After every case it writes that file, and to $OUT or else results/ a copy of it and tune.json, with this run's winners.
+After every case it writes that file, and to --out (results/) a copy of it and tune.json, with this run's winners.
 It exits with 1 if a candidate is wrong.
 """
 
@@ -60,7 +60,9 @@ def tune_shipped(cases: dict[str, Case], device: torch.device) -> bool:
 
 
 def main() -> int:
-    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    report.add_out_flag(parser)
+    parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("there is no CUDA device to tune for")
     return int(not tune_shipped(cases_by_value(), torch.device("cuda", 0)))

@@ -1,9 +1,10 @@
-"""The ceilings, kernels.json in $OUT or else results/, and the table that is printed last."""
+"""The ceilings, kernels.json in --out (results/), and the table that is printed last."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -61,6 +62,12 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
         terminalreporter.write_line("\n".join([*_HEADING, table]))
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--out", type=Path, metavar="FOLDER", help=report.OUT_HELP)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.option.benchmark_quiet = True  # its own table is of whole replays
+    if folder := config.getoption("--out", None):
+        report.set_results_folder(folder)

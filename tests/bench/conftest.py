@@ -1,7 +1,9 @@
 import pytest
 
+from bench import report
+
 
 @pytest.fixture(autouse=True)
 def out(tmp_path, monkeypatch):
-    monkeypatch.setenv("OUT", str(tmp_path))
+    monkeypatch.setattr(report, "_folder", tmp_path)
     return tmp_path

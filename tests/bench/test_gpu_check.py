@@ -25,9 +25,9 @@ signal.signal(signal.SIGINT, signal.SIG_IGN)
 print(subprocess.Popen(["sleep", "60"]).pid, flush=True)
 """
 SAVES_A_FIGURE = """
-import json, os
+import json, sys
 case = {"title": "a question", "ms": {"First audio": {"p50": 12.5, "p95": 14.0}}}
-with open(os.environ["OUT"] + "/latency.json", "w") as file:
+with open(sys.argv[1].removeprefix("--out=") + "/latency.json", "w") as file:
     json.dump({"sides": {"runtime": {"cases": {"question": case}}}}, file)
 """
 SHOWS_THE_SWITCH = "import os; print(os.environ.get('OMNI_PERSISTENT_MTP'))"
@@ -35,7 +35,7 @@ REAL = {stage.name: stage for part in gpu_check.PARTS.values() for stage in part
 
 
 def stand_in(name, code, seconds=30, **rest):
-    return Stage(name, seconds, [sys.executable, "-S", "-u", "-c", code], **rest)
+    return Stage(name, seconds, [sys.executable, "-S", "-u", "-c", code, stages.OUT], **rest)
 
 
 def files_in(archive):
@@ -122,6 +122,16 @@ def test_parts_and_stages_are_chosen_by_name(check, out, capsys):
     with pytest.raises(SystemExit):
         check(parts, "god")
     assert "the parts one, two, or the stages good, bad, fine" in capsys.readouterr().err
+
+
+def test_the_flag_chooses_the_results_folder(check, out):
+    check({"one": [stand_in("good", "")]}, "--out", str(out / "new" / "folder"))
+    assert list(out.rglob("*.gz")) == [out / "new" / "folder" / "gpu-check-one.tar.gz"]
+
+
+def test_every_stage_that_saves_results_is_told_the_folder():
+    saving = {name for name, stage in REAL.items() if stage.has_results and "bench.precompile" not in stage.command}
+    assert {name for name, stage in REAL.items() if stages.OUT in stage.command} == saving | {"parity"}
 
 
 def test_an_interruption_keeps_the_archive_and_starts_nothing_more(check, out):
