@@ -22,9 +22,9 @@ NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
-def softmax_step(scores, peak, mass, SIZE: tl.constexpr):
+def softmax_step(scores, peak, mass, HEAD_DIM: tl.constexpr):
     """Take in one tile of unscaled q.k. Returns its weights, the factor for earlier sums, and the new base-2 state."""
-    scale = 1.4426950408889634 / SIZE**0.5
+    scale = 1.4426950408889634 / HEAD_DIM**0.5
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
@@ -32,10 +32,12 @@ def softmax_step(scores, peak, mass, SIZE: tl.constexpr):
 
 
 @triton.jit
-def cache_places(pages, index, real, kv_head, TABLE_WIDTH: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr):
-    """Offsets [n, SIZE] of a sequence's positions in the cache. A table that is too short is a ring."""
-    page = tl.load(pages + index // PAGE % TABLE_WIDTH, real, 0).to(tl.int64)
-    return (((page * PAGE + index % PAGE) * KEYS + kv_head) * SIZE)[:, None] + tl.arange(0, SIZE)[None, :]
+def cache_places(
+    pages_ptr, index, real, kv_head, TABLE_WIDTH: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr
+):
+    """Offsets [n, HEAD_DIM] of a sequence's positions in the KV cache. A table that is too short is a ring."""
+    page = tl.load(pages_ptr + index // PAGE % TABLE_WIDTH, mask=real, other=0).to(tl.int64)
+    return (((page * PAGE + index % PAGE) * KV_HEADS + kv_head) * HEAD_DIM)[:, None] + tl.arange(0, HEAD_DIM)[None, :]
 
 
 @triton.jit
@@ -49,15 +51,16 @@ def attend_tile(q, k, v, visible, peak, mass, out):
 
 @triton.jit
 def attend_pages(
-    q, q_index, keys, values, pages, kv_head, first, end, peak, mass, out,
-    TABLE_WIDTH: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr,
+    q, q_index, keys_ptr, values_ptr, pages_ptr, kv_head, first, end, peak, mass, out, TABLE_WIDTH: tl.constexpr,
+    KV_HEADS: tl.constexpr, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """Attend to cached positions [first, end). With q_index None they are whole tiles that every query sees."""
     for start in range(first, end, BLOCK_N):
         index = start + tl.arange(0, BLOCK_N)
         real = index < end
-        places = cache_places(pages, index, real, kv_head, TABLE_WIDTH, KEYS, q.shape[1])
-        k, v = tl.load(keys + places, real[:, None], 0.0), tl.load(values + places, real[:, None], 0.0)
+        places = cache_places(pages_ptr, index, real, kv_head, TABLE_WIDTH, KV_HEADS, q.shape[1])
+        k = tl.load(keys_ptr + places, mask=real[:, None], other=0.0)
+        v = tl.load(values_ptr + places, mask=real[:, None], other=0.0)
         if q_index is None:
             peak, mass, out = attend_tile(q, k, v, None, peak, mass, out)
         else:
@@ -74,20 +77,20 @@ def sees(q_index, k_index, real, WINDOW: tl.constexpr):
     return visible
 
 
-def flash_tiles(card: DeviceInfo, queries: int, itemsize: int, *, libraries: bool) -> list[LaunchConfig]:
+def flash_configs(gpu: DeviceInfo, queries: int, itemsize: int, *, libraries: bool) -> list[LaunchConfig]:
     """Candidates for `queries` rows in all, over every head."""
     if itemsize > 2:
         return [LaunchConfig(m=32, n=32, stages=2)]
-    stages = 3 if card.shared_memory > 160_000 else 2
+    stages = 3 if gpu.shared_memory > 160_000 else 2
     small, large = LaunchConfig(m=64, n=64, stages=stages), LaunchConfig(m=128, n=64, warps=8, stages=stages)
-    ours = [large, small] if queries >= 128 * card.multiprocessors else [small, large]
+    ours = [large, small] if queries >= 128 * gpu.multiprocessors else [small, large]
     ours.append(LaunchConfig(m=32, n=64, stages=2))
-    if card.shared_memory > 200_000:
+    if gpu.shared_memory > 200_000:
         ours += [LaunchConfig(m=128, n=128, warps=8, stages=3), LaunchConfig(m=128, n=64, warps=8, stages=5)]
     if not libraries:
         return ours
     installed = any(importlib.metadata.distributions(name="flash-attn-4"))
-    return ours + [LaunchConfig(library=name) for name in ("torch", "flash")[: 1 + installed]]
+    return ours + [LaunchConfig(library=name) for name in (("torch", "flash") if installed else ("torch",))]
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, library: str = "torch") -> Tensor:

@@ -21,17 +21,17 @@ from triton import cdiv
 from runtime.kernels import hardware
 from runtime.kernels.hardware import await_inputs
 from runtime.kernels.history import History, Packets, extend, load_rows, save_tails, stream_places
-from runtime.kernels.matmul import matrix_tiles
+from runtime.kernels.matmul import matrix_config
 
 
 class Conv(NamedTuple):
+    """One convolution's weights, where its taps lie in time, and the Snake activation that follows it."""
+
     weight: Tensor  # [phases * channels out, taps, channels in]
     bias: Tensor  # [channels out]
     delay: int  # of the first tap
     step: int  # from each tap's delay to the next
-    snake: (
-        Tensor | None
-    )  # [2, channels out]: alpha and beta. The last convolution has none, and gives float32 in [-1, 1].
+    snake: Tensor | None  # [2, channels out]: alpha and beta. The last convolution has none: float32 in [-1, 1].
 
     @property
     def reach(self) -> int:
@@ -39,19 +39,14 @@ class Conv(NamedTuple):
 
 
 def reference(
-    x: Tensor,
-    conv: Conv,
-    history: History | None,
-    packets: Packets,
-    residual: Tensor | None = None,
-    *,
-    plain: bool = False,
-) -> tuple[Tensor, Tensor | None]:
+    x: Tensor, conv: Conv, history: History | None, packets: Packets, residual: Tensor | None = None,
+    *, plain: bool = False,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Returns the activated rows and, if `plain`, y too. A convolution of one tap has no history."""
     if history is None:
         y = F.linear(x, conv.weight.flatten(1), conv.bias)
     else:
-        # As pictures one row high, which torch convolves channels last as they lie.
+        # As images one row high, which torch convolves channels last as they lie.
         taps = conv.weight if conv.step < 0 else conv.weight.flip(1)
         streams, taps = (part.unsqueeze(1).permute(0, 3, 1, 2) for part in (extend(x, history, packets), taps))
         y = F.conv2d(streams, taps, dilation=(1, abs(conv.step))).permute(0, 2, 3, 1)
@@ -77,74 +72,76 @@ def _sine_squared(x):
 # No size is a compile-time constant, so that the network's thirty convolutions share a few binaries.
 @triton.jit(do_not_specialize=["streams", "length", "rate", "start", "delay", "step", "reach", "taps"])
 def causal_conv_kernel(
-    x, weight, bias, snake, residual, activated, plain, tails, slots, done, counts, parity,
-    streams, length, rate, start, delay, step, reach, N, OUT, C, taps,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+    x_ptr, weight_ptr, bias_ptr, snake_ptr, residual_ptr, activated_ptr, plain_ptr, tails_ptr, slots_ptr, done_ptr,
+    counts_ptr, parity_ptr, streams, length, rate, start, delay, step, reach, N, OUT, C, taps, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     column_tiles, depth_tiles = tl.cdiv(N, BLOCK_N), tl.cdiv(C, BLOCK_K)
     tile, k = tl.program_id(0), tl.arange(0, BLOCK_K)
-    if tails is not None:
+    if tails_ptr is not None:
         extra = tile - tl.cdiv(streams * length, BLOCK_M) * column_tiles
         if extra >= 0:  # the programs after the product's own keep the state
             await_inputs(CHAINED)
             row, channel = extra // depth_tiles * BLOCK_M + tl.arange(0, BLOCK_M), extra % depth_tiles * BLOCK_K + k
-            save_tails(x, tails, slots, done, counts, parity, streams, length, rate, start, row, channel, reach, C)
+            save_tails(
+                x_ptr, tails_ptr, slots_ptr, done_ptr, counts_ptr, parity_ptr, streams, length, rate, start, row,
+                channel, reach, C,
+            )  # fmt: skip
             return
     m = tile // column_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
     n = tile % column_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
     real = m < streams * length
-    if tails is not None:
-        in_packet, in_tail, first = stream_places(
-            x, tails, slots, done, parity, m // length, real, length, rate, start, reach, C
+    if tails_ptr is not None:
+        in_packet_ptrs, in_tail_ptrs, first = stream_places(
+            x_ptr, tails_ptr, slots_ptr, done_ptr, parity_ptr, m // length, real, length, rate, start, reach, C
         )
     await_inputs(CHAINED)
     y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     tap, turn = 0, 0
     for _ in range(taps * depth_tiles):  # one loop, so that loads run ahead across taps
         c = turn * BLOCK_K + k
-        if tails is None:
-            rows = tl.load(x + m[:, None] * C + c[None, :], real[:, None] & (c < C)[None, :], 0.0)
+        if tails_ptr is None:
+            rows = tl.load(x_ptr + m[:, None] * C + c[None, :], mask=real[:, None] & (c < C)[None, :], other=0.0)
         else:
-            rows = load_rows(in_packet, in_tail, first, m % length - delay - tap * step, real, c, C)
-        w = tl.load(weight + (n[:, None] * taps + tap) * C + c[None, :], (n < N)[:, None] & (c < C)[None, :], 0.0)
+            rows = load_rows(in_packet_ptrs, in_tail_ptrs, first, m % length - delay - tap * step, real, c, C)
+        w_ptrs = weight_ptr + (n[:, None] * taps + tap) * C + c[None, :]
+        w = tl.load(w_ptrs, mask=(n < N)[:, None] & (c < C)[None, :], other=0.0)
         y = tl.dot(rows, tl.trans(w), y, input_precision="ieee")
         tap, turn = tl.where(turn + 1 < depth_tiles, tap, tap + 1), tl.where(turn + 1 < depth_tiles, turn + 1, 0)
 
     place, inside = m[:, None] * N + n[None, :], real[:, None] & (n < N)[None, :]
-    y += tl.load(bias + n % OUT).to(tl.float32)[None, :]
-    if residual is not None:
-        y += tl.load(residual + place, inside, 0.0).to(tl.float32)
-    if plain is not None:
-        tl.store(plain + place, y, inside)
-    if snake is None:
-        tl.store(activated + place, tl.minimum(tl.maximum(y, -1.0), 1.0), inside)
+    y += tl.load(bias_ptr + n % OUT).to(tl.float32)[None, :]
+    if residual_ptr is not None:
+        y += tl.load(residual_ptr + place, mask=inside, other=0.0).to(tl.float32)
+    if plain_ptr is not None:
+        tl.store(plain_ptr + place, y, mask=inside)
+    if snake_ptr is None:
+        tl.store(activated_ptr + place, tl.minimum(tl.maximum(y, -1.0), 1.0), mask=inside)
     else:
-        alpha = tl.exp(tl.load(snake + n % OUT).to(tl.float32))[None, :]
-        depth = 1 / (tl.exp(tl.load(snake + OUT + n % OUT).to(tl.float32)) + 1e-9)[None, :]
-        tl.store(activated + place, y + depth * _sine_squared(y * alpha), inside)
+        alpha = tl.exp(tl.load(snake_ptr + n % OUT).to(tl.float32))[None, :]
+        depth = 1 / (tl.exp(tl.load(snake_ptr + OUT + n % OUT).to(tl.float32)) + 1e-9)[None, :]
+        tl.store(activated_ptr + place, y + depth * _sine_squared(y * alpha), mask=inside)
 
 
 def launch(
-    x: Tensor,
-    conv: Conv,
-    history: History | None,
-    packets: Packets,
-    residual: Tensor | None = None,
-    *,
-    plain: bool = False,
-) -> tuple[Tensor, Tensor | None]:
+    x: Tensor, conv: Conv, history: History | None, packets: Packets, residual: Tensor | None = None,
+    *, plain: bool = False,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     (columns, taps, channels), rows, streams = conv.weight.shape, x.shape[0], packets.slots.shape[0]
-    card, width = hardware.device_info(x.device), conv.bias.shape[0]
-    tiles = matrix_tiles(card, f"causal_conv{taps}", (rows, columns, channels), x.element_size())
+    gpu = hardware.device_info(x.device)
+    width = conv.bias.shape[0]
+    config = matrix_config(gpu, f"causal_conv{taps}", (rows, columns, channels), x.element_size())
     shape = (rows * columns // width, width)
     activated = x.new_empty(shape, dtype=torch.float32 if conv.snake is None else x.dtype)
     y = x.new_empty(shape) if plain else None
-    products = cdiv(rows, tiles.m) * cdiv(columns, tiles.n)
-    keepers = cdiv(streams * conv.reach, tiles.m) * cdiv(channels, tiles.k)
+    products = cdiv(rows, config.m) * cdiv(columns, config.n)
+    keepers = cdiv(streams * conv.reach, config.m) * cdiv(channels, config.k)
     tails, rate, start = history or (None, 0, 0)
     causal_conv_kernel[products + keepers,](
-        x, conv.weight, conv.bias, conv.snake, residual, activated, y, tails, *packets,
-        streams, rows // streams, rate, start, conv.delay, conv.step, conv.reach, columns, width, channels, taps,
-        tiles.m, tiles.n, tiles.k, **tiles.options, **hardware.chained(card),
+        x_ptr=x, weight_ptr=conv.weight, bias_ptr=conv.bias, snake_ptr=conv.snake, residual_ptr=residual,
+        activated_ptr=activated, plain_ptr=y, tails_ptr=tails, **packets.pointers, streams=streams,
+        length=rows // streams, rate=rate, start=start, delay=conv.delay, step=conv.step, reach=conv.reach, N=columns,
+        OUT=width, C=channels, taps=taps, BLOCK_M=config.m, BLOCK_N=config.n, BLOCK_K=config.k, **config.options,
+        **hardware.chained(gpu),
     )  # fmt: skip
     return activated, y

@@ -37,7 +37,7 @@ class DecodeBatch:
 
     @cached_property
     def reference_plan(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The cells to write, the cells to read, and what each new row sees of those, unless that is all."""
+        """The KV slots to write, the KV slots to read, and what each new row sees of those, unless that is all."""
 
         def kv_slots(index: Tensor) -> Tensor:
             pages = self.table[self.slots[:, None], index // PAGE_SIZE % self.table.shape[1]]
@@ -52,95 +52,110 @@ class DecodeBatch:
         return kv_slots(new).flatten().long(), kv_slots(read.clamp(min=0)).flatten(), mask
 
 
-def reference(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, steps: DecodeBatch) -> None:
-    written, read, visible = steps.reference_plan
+def reference(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, batch: DecodeBatch) -> None:
+    written, read, visible = batch.reference_plan
     rope.reference(qkv, rotation, heads, cache, written)
-    q = qkv.view(-1, steps.rows, heads.queries + 2 * heads.keys, heads.size).transpose(1, 2).narrow(1, 0, heads.queries)
+    q = qkv.view(-1, batch.rows, heads.queries + 2 * heads.keys, heads.size).transpose(1, 2).narrow(1, 0, heads.queries)
     k, v = cache.index_select(1, read).view(2, q.shape[0], -1, heads.keys, heads.size).transpose(2, 3).unbind()
     q.copy_(F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True))
 
 
 @triton.jit(do_not_specialize=["rows", "least_share"])
 def decode_attention_kernel(
-    qkv, cos, sin, gains, eps, keys, values, table, slots, starts, partial, partial_mass, rows, least_share,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr,
-    SPLITS: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_NEW: tl.constexpr, BLOCK_N: tl.constexpr, CHAINED: tl.constexpr,
+    qkv_ptr, cos_ptr, sin_ptr, gains_ptr, eps, keys_ptr, values_ptr, table_ptr, slots_ptr, starts_ptr, partial_ptr,
+    partial_mass_ptr, rows, least_share, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SPLITS: tl.constexpr, BLOCK_Q: tl.constexpr,
+    BLOCK_NEW: tl.constexpr, BLOCK_N: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     sequence, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    GROUP: tl.constexpr = QUERIES // KEYS
-    i, d = tl.arange(0, BLOCK_Q), tl.arange(0, SIZE)[None, :]
-    real, q_row, q_head = i < rows * GROUP, sequence * rows + i // GROUP, kv_head * GROUP + i % GROUP
-    part = (q_row * QUERIES + q_head) * SPLITS + split
-    cached, pages = tl.load(starts + sequence), table + tl.load(slots + sequence) * TABLE_WIDTH
+    GROUP: tl.constexpr = Q_HEADS // KV_HEADS
+    i, d = tl.arange(0, BLOCK_Q), tl.arange(0, HEAD_DIM)[None, :]
+    real = i < rows * GROUP
+    q_row, q_head = sequence * rows + i // GROUP, kv_head * GROUP + i % GROUP
+    part = (q_row * Q_HEADS + q_head) * SPLITS + split
+    cached = tl.load(starts_ptr + sequence)
+    pages_ptr = table_ptr + tl.load(slots_ptr + sequence) * TABLE_WIDTH
     oldest = tl.maximum(cached + 1 - WINDOW, 0) if WINDOW > 0 else 0
     share = tl.maximum(tl.cdiv(cached - oldest, SPLITS * BLOCK_N) * BLOCK_N, least_share)
     first = oldest + split * share
     await_inputs(CHAINED)
     if SPLITS > 1:
         if (split > 0) & (first >= cached):
-            tl.store(partial_mass + part, float("-inf"), real)
+            tl.store(partial_mass_ptr + part, float("-inf"), mask=real)
             return
 
-    q_heads = qkv + (q_row * (QUERIES + 2 * KEYS) + q_head) * SIZE
-    q = load_rotated(q_heads, q_row, real, cos, sin, gains, tl.zeros_like(i), eps, SIZE).to(keys.dtype.element_ty)
+    q_ptrs = qkv_ptr + (q_row * (Q_HEADS + 2 * KV_HEADS) + q_head) * HEAD_DIM
+    q = load_rotated(q_ptrs, q_row, real, cos_ptr, sin_ptr, gains_ptr, tl.zeros_like(i), eps, HEAD_DIM).to(
+        keys_ptr.dtype.element_ty
+    )
     q_index = cached + i // GROUP
     peak, mass = tl.full((BLOCK_Q,), NO_SCORE, tl.float32), tl.zeros((BLOCK_Q,), tl.float32)
-    out = tl.zeros((BLOCK_Q, SIZE), tl.float32)
+    out = tl.zeros((BLOCK_Q, HEAD_DIM), tl.float32)
     if split == 0:  # the new rows are used from registers, so no program waits for another's write
         j = tl.arange(0, BLOCK_NEW)
         new, k_row = j < rows, sequence * rows + j
-        k_heads = qkv + (k_row * (QUERIES + 2 * KEYS) + QUERIES + kv_head) * SIZE
-        k = load_rotated(k_heads, k_row, new, cos, sin, gains, tl.zeros_like(j) + 1, eps, SIZE).to(q.dtype)
-        v = tl.load(k_heads[:, None] + KEYS * SIZE + d, new[:, None], 0.0)
-        places = cache_places(pages, cached + j, new, kv_head, TABLE_WIDTH, KEYS, SIZE)
-        tl.store(keys + places, k, new[:, None])
-        tl.store(values + places, v, new[:, None])
+        k_ptrs = qkv_ptr + (k_row * (Q_HEADS + 2 * KV_HEADS) + Q_HEADS + kv_head) * HEAD_DIM
+        k = load_rotated(k_ptrs, k_row, new, cos_ptr, sin_ptr, gains_ptr, tl.zeros_like(j) + 1, eps, HEAD_DIM).to(
+            q.dtype
+        )
+        v = tl.load(k_ptrs[:, None] + KV_HEADS * HEAD_DIM + d, mask=new[:, None], other=0.0)
+        places = cache_places(pages_ptr, cached + j, new, kv_head, TABLE_WIDTH, KV_HEADS, HEAD_DIM)
+        tl.store(keys_ptr + places, k, mask=new[:, None])
+        tl.store(values_ptr + places, v, mask=new[:, None])
         peak, mass, out = attend_tile(q, k, v, sees(q_index, cached + j, new, WINDOW), peak, mass, out)
     end = tl.minimum(first + share, cached)
     peak, mass, out = attend_pages(
-        q, q_index, keys, values, pages, kv_head, first, end, peak, mass, out, TABLE_WIDTH, KEYS, WINDOW, BLOCK_N
-    )
+        q, q_index, keys_ptr, values_ptr, pages_ptr, kv_head, first, end, peak, mass, out, TABLE_WIDTH, KV_HEADS,
+        WINDOW, BLOCK_N,
+    )  # fmt: skip
     mass = tl.maximum(mass, 1e-30)
     if SPLITS == 1:
-        tl.store(q_heads[:, None] + d, out / mass[:, None], real[:, None])
+        tl.store(q_ptrs[:, None] + d, out / mass[:, None], mask=real[:, None])
     else:
-        tl.store(partial + part[:, None] * SIZE + d, out / mass[:, None], real[:, None])
-        tl.store(partial_mass + part, peak + tl.log2(mass), real)
+        tl.store(partial_ptr + part[:, None] * HEAD_DIM + d, out / mass[:, None], mask=real[:, None])
+        tl.store(partial_mass_ptr + part, peak + tl.log2(mass), mask=real)
 
 
 @triton.jit
 def merge_splits_kernel(
-    partial, partial_mass, qkv,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+    partial_ptr, partial_mass_ptr, qkv_ptr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    SPLITS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    row, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
-    part = (row * QUERIES + head) * SPLITS + tl.arange(0, SPLITS)
+    row, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, HEAD_DIM)
+    part = (row * Q_HEADS + head) * SPLITS + tl.arange(0, SPLITS)
     await_inputs(CHAINED)
-    log_mass = tl.load(partial_mass + part)
-    parts = tl.load(partial + part[:, None] * SIZE + d[None, :], (log_mass > float("-inf"))[:, None], 0.0)
+    log_mass = tl.load(partial_mass_ptr + part)
+    part_ptrs = partial_ptr + part[:, None] * HEAD_DIM + d[None, :]
+    parts = tl.load(part_ptrs, mask=(log_mass > float("-inf"))[:, None], other=0.0)
     weights = tl.exp2(log_mass - tl.max(log_mass))
-    tl.store(
-        qkv + (row * (QUERIES + 2 * KEYS) + head) * SIZE + d, tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
-    )
+    out_ptrs = qkv_ptr + (row * (Q_HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + d
+    tl.store(out_ptrs, tl.sum(parts * weights[:, None], 0) / tl.sum(weights))
 
 
-def launch(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, steps: DecodeBatch) -> None:
-    card, sequences, width = hardware.device_info(qkv.device), steps.slots.shape[0], steps.table.shape[1]
-    chained, shape = hardware.chained(card), (heads.queries, heads.keys, heads.size)
+def launch(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, batch: DecodeBatch) -> None:
+    gpu = hardware.device_info(qkv.device)
+    sequences, width = batch.slots.shape[0], batch.table.shape[1]
     block_n = min(128 // qkv.element_size(), next_power_of_2(width * PAGE_SIZE))
     # A full batch still splits, for the sake of its longest sequence, but in shares that spare the short ones.
-    crowded = 4 * sequences * heads.keys > card.multiprocessors
-    splits = 1 if width * PAGE_SIZE <= UNSPLIT_POSITIONS else 8 if crowded else 32
+    crowded = 4 * sequences * heads.keys > gpu.multiprocessors
+    most_splits = 8 if crowded else 32
+    splits = 1 if width * PAGE_SIZE <= UNSPLIT_POSITIONS else most_splits
     partial = partial_mass = None
     if splits > 1:
         partial = qkv.new_empty((qkv.shape[0], heads.queries, splits, heads.size), dtype=torch.float32)
         partial_mass = partial.new_empty(partial.shape[:3])
-    block_q, block_new = (max(16, next_power_of_2(steps.rows * n)) for n in (heads.queries // heads.keys, 1))
+    block_q, block_new = (max(16, next_power_of_2(batch.rows * n)) for n in (heads.queries // heads.keys, 1))
     stages = 5 if splits > 1 else 2  # looking up a page takes a stage of its own, so five keep two tiles in flight
     decode_attention_kernel[sequences, heads.keys, splits](
-        qkv, *rotation, heads.gains, heads.eps, *cache.unbind(), steps.table, steps.slots, steps.starts,
-        partial, partial_mass, steps.rows, 4 * block_n if crowded else block_n,
-        *shape, width, steps.window, splits, block_q, block_new, block_n, num_stages=stages, **chained,
+        qkv_ptr=qkv, cos_ptr=rotation.cos, sin_ptr=rotation.sin, gains_ptr=heads.gains, eps=heads.eps,
+        keys_ptr=cache[0], values_ptr=cache[1], table_ptr=batch.table, slots_ptr=batch.slots, starts_ptr=batch.starts,
+        partial_ptr=partial, partial_mass_ptr=partial_mass, rows=batch.rows,
+        least_share=4 * block_n if crowded else block_n, **heads.constants, TABLE_WIDTH=width, WINDOW=batch.window,
+        SPLITS=splits, BLOCK_Q=block_q, BLOCK_NEW=block_new, BLOCK_N=block_n, num_stages=stages,
+        **hardware.chained(gpu),
     )  # fmt: skip
     if splits > 1:
-        merge_splits_kernel[qkv.shape[0], heads.queries](partial, partial_mass, qkv, *shape, splits, **chained)
+        merge_splits_kernel[qkv.shape[0], heads.queries](
+            partial_ptr=partial, partial_mass_ptr=partial_mass, qkv_ptr=qkv, **heads.constants, SPLITS=splits,
+            **hardware.chained(gpu),
+        )  # fmt: skip

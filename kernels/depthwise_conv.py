@@ -26,24 +26,27 @@ def reference(x: Tensor, weight: Tensor, bias: Tensor, norm: Norm, history: Hist
 
 @triton.jit(do_not_specialize=["streams", "length", "rate", "start"])
 def depthwise_conv_kernel(
-    x, weight, bias, gain, norm_bias, eps, out, tails, slots, done, counts, parity, streams, length, rate, start,
-    C: tl.constexpr, TAPS: tl.constexpr, CHAINED: tl.constexpr,
+    x_ptr, weight_ptr, bias_ptr, gain_ptr, norm_bias_ptr, eps, out_ptr, tails_ptr, slots_ptr, done_ptr, counts_ptr,
+    parity_ptr, streams, length, rate, start, C: tl.constexpr, TAPS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     row, c = tl.program_id(0), tl.arange(0, triton.next_power_of_2(C))
     tap = tl.arange(0, triton.next_power_of_2(TAPS))
     await_inputs(CHAINED)
     if row >= streams * length:  # the programs after the last row keep the state
         kept = (row - streams * length) * tap.shape[0] + tap
-        save_tails(x, tails, slots, done, counts, parity, streams, length, rate, start, kept, c, TAPS - 1, C)
+        save_tails(
+            x_ptr, tails_ptr, slots_ptr, done_ptr, counts_ptr, parity_ptr, streams, length, rate, start, kept, c,
+            TAPS - 1, C,
+        )  # fmt: skip
         return
     stream, real = row // length + tl.zeros_like(tap), tap < TAPS
-    in_packet, in_tail, first = stream_places(
-        x, tails, slots, done, parity, stream, real, length, rate, start, TAPS - 1, C
+    in_packet_ptrs, in_tail_ptrs, first = stream_places(
+        x_ptr, tails_ptr, slots_ptr, done_ptr, parity_ptr, stream, real, length, rate, start, TAPS - 1, C
     )
-    rows = load_rows(in_packet, in_tail, first, row % length - (TAPS - 1) + tap, real, c, C)
-    w = tl.load(weight + tap[:, None] * C + c[None, :], real[:, None] & (c < C)[None, :], 0.0)
-    y = tl.sum(rows.to(tl.float32) * w.to(tl.float32), 0) + tl.load(bias + c, c < C, 0.0).to(tl.float32)
-    tl.store(out + row * C + c, normalize_row(y, gain, norm_bias, eps, C), c < C)
+    rows = load_rows(in_packet_ptrs, in_tail_ptrs, first, row % length - (TAPS - 1) + tap, real, c, C)
+    w = tl.load(weight_ptr + tap[:, None] * C + c[None, :], mask=real[:, None] & (c < C)[None, :], other=0.0)
+    y = tl.sum(rows.to(tl.float32) * w.to(tl.float32), 0) + tl.load(bias_ptr + c, mask=c < C, other=0.0).to(tl.float32)
+    tl.store(out_ptr + row * C + c, normalize_row(y, gain_ptr, norm_bias_ptr, eps, C), mask=c < C)
 
 
 def launch(x: Tensor, weight: Tensor, bias: Tensor, norm: Norm, history: History, packets: Packets) -> Tensor:
@@ -51,7 +54,9 @@ def launch(x: Tensor, weight: Tensor, bias: Tensor, norm: Norm, history: History
     out = torch.empty_like(x)
     keepers = triton.cdiv(streams * (taps - 1), triton.next_power_of_2(taps))
     depthwise_conv_kernel[rows + keepers,](
-        x, weight, bias, norm.gain, norm.bias, norm.eps, out, history.tails, *packets, streams, rows // streams,
-        history.rate, history.start, channels, taps, **hardware.chained(hardware.device_info(x.device)),
+        x_ptr=x, weight_ptr=weight, bias_ptr=bias, gain_ptr=norm.gain, norm_bias_ptr=norm.bias, eps=norm.eps,
+        out_ptr=out, tails_ptr=history.tails, **packets.pointers, streams=streams, length=rows // streams,
+        rate=history.rate, start=history.start, C=channels, TAPS=taps,
+        **hardware.chained(hardware.device_info(x.device)),
     )  # fmt: skip
     return out

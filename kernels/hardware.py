@@ -1,4 +1,4 @@
-"""What launchers need to know about the card, and programmatic dependent launch."""
+"""What launchers need to know about the GPU, and programmatic dependent launch."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ import triton.language as tl
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """The facts about a GPU that launch configs depend on."""
+
     name: str
     capability: int  # 90 for sm_90
     multiprocessors: int
@@ -37,9 +39,9 @@ def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def chained(card: DeviceInfo) -> dict[str, bool]:
+def chained(gpu: DeviceInfo) -> dict[str, bool]:
     """Launch arguments that let a kernel start while the one before it still runs."""
-    return {"CHAINED": True, "launch_pdl": True} if card.capability >= 90 else {"CHAINED": False}
+    return {"CHAINED": True, "launch_pdl": True} if gpu.capability >= 90 else {"CHAINED": False}
 
 
 @triton.jit

@@ -19,6 +19,8 @@ from runtime.kernels.hardware import await_inputs
 
 
 class Norm(NamedTuple):
+    """The weights of an RMS norm or a layer norm."""
+
     gain: Tensor
     eps: float
     bias: Tensor | None = None  # a layer norm has one, an RMS norm none
@@ -39,23 +41,29 @@ def reference(x: Tensor, norm: Norm) -> Tensor:
 
 
 @triton.jit
-def normalize_row(x, gain, bias, eps, WIDTH: tl.constexpr):
-    """x is a float32 row, zero past WIDTH."""
+def normalize_row(x, gain_ptr, bias_ptr, eps, HIDDEN_SIZE: tl.constexpr):
+    """x is a float32 row, zero past HIDDEN_SIZE."""
     i = tl.arange(0, x.shape[0])
-    if bias is not None:
-        x = tl.where(i < WIDTH, x - tl.sum(x) / WIDTH, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(gain + i, i < WIDTH, 0.0).to(tl.float32)
-    if bias is not None:
-        x += tl.load(bias + i, i < WIDTH, 0.0).to(tl.float32)
+    if bias_ptr is not None:
+        x = tl.where(i < HIDDEN_SIZE, x - tl.sum(x) / HIDDEN_SIZE, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x) / HIDDEN_SIZE + eps) * tl.load(gain_ptr + i, mask=i < HIDDEN_SIZE, other=0.0).to(
+        tl.float32
+    )
+    if bias_ptr is not None:
+        x += tl.load(bias_ptr + i, mask=i < HIDDEN_SIZE, other=0.0).to(tl.float32)
     return x
 
 
 @triton.jit
-def norm_kernel(x, x_stride, gain, bias, eps, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+def norm_kernel(
+    x_ptr, x_stride, gain_ptr, bias_ptr, eps, out_ptr, HIDDEN_SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
     row, i = tl.program_id(0), tl.arange(0, BLOCK)
     await_inputs(CHAINED)
-    values = tl.load(x + row * x_stride + i, i < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + i, normalize_row(values, gain, bias, eps, WIDTH), i < WIDTH)
+    values = tl.load(x_ptr + row * x_stride + i, mask=i < HIDDEN_SIZE, other=0.0).to(tl.float32)
+    out_ptrs = out_ptr + row * HIDDEN_SIZE + i
+    tl.store(out_ptrs, normalize_row(values, gain_ptr, bias_ptr, eps, HIDDEN_SIZE), mask=i < HIDDEN_SIZE)
 
 
 def launch(x: Tensor, norm: Norm) -> Tensor:
@@ -63,6 +71,7 @@ def launch(x: Tensor, norm: Norm) -> Tensor:
     out = torch.empty((rows, width), dtype=x.dtype, device=x.device)
     chained = hardware.chained(hardware.device_info(x.device))
     norm_kernel[rows,](
-        x, x.stride(0), norm.gain, norm.bias, norm.eps, out, width, triton.next_power_of_2(width), **chained
-    )
+        x_ptr=x, x_stride=x.stride(0), gain_ptr=norm.gain, bias_ptr=norm.bias, eps=norm.eps, out_ptr=out,
+        HIDDEN_SIZE=width, BLOCK=triton.next_power_of_2(width), **chained,
+    )  # fmt: skip
     return out

@@ -36,6 +36,8 @@ class Ops:
 
 
 class TritonOps(Ops):
+    """The kernels, with the references' signatures. None reads a value back, so a CUDA graph can hold them."""
+
     causal_conv = staticmethod(causal_conv.launch)
     decode_attention = staticmethod(decode_attention.launch)
     depthwise_conv = staticmethod(depthwise_conv.launch)

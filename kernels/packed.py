@@ -29,6 +29,8 @@ SHRINK = tl.constexpr(2.0**40)
 
 
 class Scheme(NamedTuple):
+    """How a matrix is quantised."""
+
     kind: QuantKind
     group: int  # weights in a row that share a scale
     scale_dtype: torch.dtype
@@ -53,7 +55,8 @@ class Codes(NamedTuple):
     @classmethod
     def nearest(cls, weight: Tensor, scheme: Scheme) -> Codes:
         """A group's largest weight takes the level furthest from zero, which is the most negative."""
-        groups, middle = weight.float().unflatten(-1, (-1, scheme.group)), 1 << BITS[scheme.kind] - 1
+        groups = weight.float().unflatten(-1, (-1, scheme.group))
+        middle = 1 << (BITS[scheme.kind] - 1)
         low, high = groups.aminmax(dim=-1)
         furthest = torch.finfo(torch.float8_e4m3fn).max if scheme.kind == "fp8" else middle
         scales = (torch.where(high > -low, high, low) / -furthest).to(scheme.scale_dtype)
@@ -146,25 +149,26 @@ def reference(weight: Matrix, dtype: torch.dtype) -> Tensor:
     return Codes(weight.kind, codes.transpose(-2, -3).flatten(-4), weight.scales, weight.scheme.group).dense().to(dtype)
 
 
-def arguments(weight: Matrix) -> tuple[Tensor, Tensor | None, str, int]:
-    """A kernel's `weight, scales, KIND, GROUP`."""
+def arguments(weight: Matrix) -> dict[str, object]:
+    """The launch arguments that describe a plain or packed weight."""
     if isinstance(weight, Tensor):
-        return weight, None, "", 0
-    return weight.words, weight.scales, weight.kind, weight.scheme.group
+        return {"weight_ptr": weight, "scales_ptr": None, "KIND": "", "GROUP": 0}
+    return {"weight_ptr": weight.words, "scales_ptr": weight.scales, "KIND": weight.kind, "GROUP": weight.scheme.group}
 
 
 @triton.jit
 def fetch(
-    words, scales, KIND: tl.constexpr, GROUP: tl.constexpr, rows, mask, start,
-    K: tl.constexpr, BLOCK_K: tl.constexpr, EVICT: tl.constexpr,
+    words_ptr, scales_ptr, KIND: tl.constexpr, GROUP: tl.constexpr, rows, mask, start, K: tl.constexpr,
+    BLOCK_K: tl.constexpr, EVICT: tl.constexpr,
 ):  # fmt: skip
     """The words of a tile from weight `start` of each row, and the scale of each unit."""
     PER_WORD: tl.constexpr = 8 if KIND == "int4" else 4
     word = start // PER_WORD + tl.arange(0, BLOCK_K // PER_WORD)[None, :]
     group = (start + tl.arange(0, BLOCK_K // (4 * PER_WORD))[None, :] * (4 * PER_WORD)) // GROUP
     rows, mask = rows[:, None], mask[:, None]
-    codes = tl.load(words + rows * (K // PER_WORD) + word, mask & (word < K // PER_WORD), 0, eviction_policy=EVICT)
-    return codes, tl.load(scales + rows * (K // GROUP) + group, mask & (group < K // GROUP), 0.0)
+    word_ptrs = words_ptr + rows * (K // PER_WORD) + word
+    codes = tl.load(word_ptrs, mask=mask & (word < K // PER_WORD), other=0, eviction_policy=EVICT)
+    return codes, tl.load(scales_ptr + rows * (K // GROUP) + group, mask=mask & (group < K // GROUP), other=0.0)
 
 
 @triton.jit
@@ -205,22 +209,25 @@ def unpack(words, scales, KIND: tl.constexpr):
 
 @triton.jit
 def unpack_kernel(
-    words, scales, KIND: tl.constexpr, GROUP: tl.constexpr, out, N,
-    K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+    weight_ptr, scales_ptr, KIND: tl.constexpr, GROUP: tl.constexpr, out_ptr, N, K: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     n, start = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1) * BLOCK_K
-    codes, steps = fetch(words, scales, KIND, GROUP, n, n < N, start, K, BLOCK_K, "evict_first")
+    codes, steps = fetch(weight_ptr, scales_ptr, KIND, GROUP, n, n < N, start, K, BLOCK_K, "evict_first")
     await_inputs(CHAINED)
     k = start + tl.arange(0, BLOCK_K)[None, :]
-    tl.store(out + n[:, None] * K + k, unpack(codes, steps, KIND) * SHRINK, (n < N)[:, None] & (k < K))
+    tl.store(out_ptr + n[:, None] * K + k, unpack(codes, steps, KIND) * SHRINK, mask=(n < N)[:, None] & (k < K))
 
 
 def launch(weight: Matrix, dtype: torch.dtype) -> Tensor:
     """A plain copy of one matrix, for cuBLAS."""
     if isinstance(weight, Tensor):
         return weight
-    out, (columns, depth), n, k = weight.words.new_empty(weight.shape, dtype=dtype), weight.shape, 16, 512
+    out = weight.words.new_empty(weight.shape, dtype=dtype)
+    columns, depth = weight.shape
+    n, k = 16, 512
     unpack_kernel[triton.cdiv(columns, n), triton.cdiv(depth, k)](
-        *arguments(weight), out, columns, depth, n, k, **hardware.chained(hardware.device_info(out.device))
-    )
+        **arguments(weight), out_ptr=out, N=columns, K=depth, BLOCK_N=n, BLOCK_K=k,
+        **hardware.chained(hardware.device_info(out.device)),
+    )  # fmt: skip
     return out

@@ -19,10 +19,12 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels import hardware
-from runtime.kernels.matmul import matrix_tiles
+from runtime.kernels.matmul import matrix_config
 
 
 class PatchWeights(NamedTuple):
+    """The patch convolution, the learned position table, and how pixels are normalised."""
+
     weight: Tensor
     bias: Tensor
     table: Tensor  # [side * side, columns]
@@ -66,7 +68,7 @@ def _neighbours(index, count, SIDE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows", "height", "width", "frame_step"])
 def patch_embed_kernel(
-    pixels, weight, bias, table, out, rows, height, width, frame_step, scale, shift,
+    pixels_ptr, weight_ptr, bias_ptr, table_ptr, out_ptr, rows, height, width, frame_step, scale, shift,
     N: tl.constexpr, FRAMES: tl.constexpr, PATCH: tl.constexpr, MERGE: tl.constexpr, SIDE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -82,13 +84,14 @@ def patch_embed_kernel(
     for start in range(0, K, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)
         inside = (m < rows)[:, None] & (k < K)[None, :]
-        w = tl.load(weight + n[:, None] * K + k[None, :], (n < N)[:, None] & (k < K)[None, :], 0.0)
-        if pixels.dtype.element_ty == tl.uint8:
+        w = tl.load(weight_ptr + n[:, None] * K + k[None, :], mask=(n < N)[:, None] & (k < K)[None, :], other=0.0)
+        if pixels_ptr.dtype.element_ty == tl.uint8:
             line = k // (PATCH * LINE) * frame_step * height * PATCH + k // LINE % PATCH
-            raw = tl.load(pixels + top_left[:, None] + (line * width * LINE + k % LINE)[None, :], inside, 0)
+            pixel_ptrs = pixels_ptr + top_left[:, None] + (line * width * LINE + k % LINE)[None, :]
+            raw = tl.load(pixel_ptrs, mask=inside, other=0)
             patches = (raw.to(tl.float32) * scale + shift).to(w.dtype)
         else:
-            patches = tl.load(pixels + m[:, None] * K + k[None, :], inside, 0.0)
+            patches = tl.load(pixels_ptr + m[:, None] * K + k[None, :], mask=inside, other=0.0)
         total = tl.dot(patches, tl.trans(w), total, input_precision="ieee")
 
     above, below, down = _neighbours(y, height, SIDE)
@@ -97,24 +100,24 @@ def patch_embed_kernel(
     for tap in tl.range(4, num_stages=1):  # not unrolled: four tiles of the table at once would spill
         entry = tl.where(tap >= 2, below, above) * SIDE + tl.where(tap % 2 == 1, right, left)
         share = tl.where(tap >= 2, down, 1 - down) * tl.where(tap % 2 == 1, across, 1 - across)
-        total += share * tl.load(table + entry * N + n[None, :], inside, 0.0).to(tl.float32)
-    total += tl.load(bias + n, n < N, 0.0).to(tl.float32)[None, :]
-    tl.store(out + m[:, None] * N + n[None, :], total, inside)
+        total += share * tl.load(table_ptr + entry * N + n[None, :], mask=inside, other=0.0).to(tl.float32)
+    total += tl.load(bias_ptr + n, mask=n < N, other=0.0).to(tl.float32)[None, :]
+    tl.store(out_ptr + m[:, None] * N + n[None, :], total, mask=inside)
 
 
 def launch(pixels: Tensor, grid: tuple[int, int, int], weights: PatchWeights) -> Tensor:
     rows, (columns, frames, patch, _, _) = math.prod(grid), weights.weight.shape
-    frame_step = int(pixels.shape[0] > 1)
+    frame_step = 1 if pixels.shape[0] > 1 else 0  # a lone frame is read twice
     if pixels.dtype != torch.uint8:
         pixels = _line_order(pixels, weights.weight)
     out = weights.weight.new_empty((rows, columns))
-    # One tile size for every picture, so that none compiles while serving.
+    # One tile size for every image, so that none compiles while serving.
     shape = (4096, columns, 3 * frames * patch * patch)
-    tiles = matrix_tiles(hardware.device_info(out.device), "patch_embed", shape, out.element_size())
-    patch_embed_kernel[triton.cdiv(columns, tiles.n), triton.cdiv(rows, tiles.m)](
-        pixels, weights.weight, weights.bias, weights.table, out, rows, *grid[1:], frame_step,
-        1 / (255 * weights.std), -weights.mean / weights.std,
-        columns, frames, patch, weights.merge, math.isqrt(weights.table.shape[0]),
-        tiles.m, tiles.n, tiles.k, **tiles.options,
+    config = matrix_config(hardware.device_info(out.device), "patch_embed", shape, out.element_size())
+    patch_embed_kernel[triton.cdiv(columns, config.n), triton.cdiv(rows, config.m)](
+        pixels_ptr=pixels, weight_ptr=weights.weight, bias_ptr=weights.bias, table_ptr=weights.table, out_ptr=out,
+        rows=rows, height=grid[1], width=grid[2], frame_step=frame_step, scale=1 / (255 * weights.std),
+        shift=-weights.mean / weights.std, N=columns, FRAMES=frames, PATCH=patch, MERGE=weights.merge,
+        SIDE=math.isqrt(weights.table.shape[0]), BLOCK_M=config.m, BLOCK_N=config.n, BLOCK_K=config.k, **config.options,
     )  # fmt: skip
     return out

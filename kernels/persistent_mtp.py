@@ -1,6 +1,6 @@
-"""All of a frame's MTP passes, their sampling and the sum of the frame's embeddings, in one cooperative launch.
+"""A frame's MTP (multi-token prediction) passes, their sampling and its embeddings' sum, in one cooperative launch.
 
-The kernel is CUDA C++ in csrc/cuda, which CuPy compiles for the model's sizes, the card and the number of streams. Its
+The kernel is CUDA C++ in csrc/cuda, which CuPy compiles for the model's sizes, the GPU and the number of streams. Its
 reference is the graph path in models/mtp.py.
 """
 
@@ -29,6 +29,8 @@ _MOST_SHARED_BYTES = 195 << 10
 
 
 class LayerWeights(NamedTuple):
+    """One MTP layer's tensors, in the order that the kernel's arguments list them."""
+
     qkv: Tensor
     output: Tensor
     gate_up: Tensor
@@ -39,6 +41,8 @@ class LayerWeights(NamedTuple):
 
 
 class MtpWeights(NamedTuple):
+    """All that the kernel reads of the model. The tensors are the model's own, not copies."""
+
     layers: Sequence[LayerWeights]
     final_gain: Tensor
     heads: Sequence[Tensor]
@@ -49,6 +53,8 @@ class MtpWeights(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
+    """The kernel's launch shape. It is compiled in, and all its blocks must be resident at once."""
+
     blocks: int
     shared_bytes: int
     bulk_copies: bool  # by the copy engine, where otherwise each thread copies 16 bytes at a time
@@ -56,10 +62,10 @@ class Grid:
     steps: int = 4  # runs of 32 inputs that a warp takes from each tile
 
     @classmethod
-    def on(cls, card: DeviceInfo, width: int) -> Grid:
+    def on(cls, gpu: DeviceInfo, width: int) -> Grid:
         """At most one block on a multiprocessor, and no more than the narrowest matrix has groups of 8 columns."""
-        blocks = min(card.multiprocessors, width // 8)
-        return cls(blocks, min(card.shared_memory, _MOST_SHARED_BYTES), card.capability >= 90)
+        blocks = min(gpu.multiprocessors, width // 8)
+        return cls(blocks, min(gpu.shared_memory, _MOST_SHARED_BYTES), gpu.capability >= 90)
 
 
 class Operands:
@@ -117,7 +123,7 @@ class Operands:
             *(tensor for layer in weights.layers for tensor in layer),
             weights.final_gain, *weights.heads, *weights.books, *weights.rotation,
             *self.scratch, self.logits,
-            state, sampling_batch.settings, sampling_batch.slots, sampling_batch.keys, codes, sums,
+            state, sampling_batch.params, sampling_batch.slots, sampling_batch.keys, codes, sums,
         ]  # fmt: skip
         if not all(tensor.is_contiguous() for tensor in tensors):
             raise ValueError("the kernel takes only contiguous tensors")
@@ -135,17 +141,17 @@ class PersistentMtp:
         self.operands, self._cuda = operands, cupy.cuda
         grid, self._device = operands.grid, operands.logits.device
         self._kernel = cupy.RawKernel(operands.source(), "persistent_mtp", OPTIONS, enable_cooperative_groups=True)
-        with cupy.cuda.Device(self._device.index) as card:
+        with cupy.cuda.Device(self._device.index) as gpu:
             self._kernel.compile()
             self._kernel.max_dynamic_shared_size_bytes = grid.shared_bytes
             occupancy = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
             each = occupancy(self._kernel.kernel.ptr, 32 * grid.warps, grid.shared_bytes)
-            resident = each * card.attributes["MultiProcessorCount"]
+            resident = each * gpu.attributes["MultiProcessorCount"]
         if resident < grid.blocks:  # CuPy would shrink the grid, and some columns would have no owner
             raise RuntimeError(f"the card holds {resident} of the kernel's {grid.blocks} blocks at once")
 
     def __call__(self, state: Tensor, sampling_batch: SamplingBatch, codes: Tensor, sums: Tensor) -> None:
-        """From the Talker's state and codes[:, 0], fill codes[:, 1:] and the rows of `sums` for the draws' slots."""
+        """From the Talker's state and codes[:, 0], fill codes[:, 1:] and the rows of `sums` for the batch's slots."""
         grid, tensors = self.operands.grid, self.operands.tensors(state, sampling_batch, codes, sums)
         # CuPy passes an array of one element by value, as the bytes of a struct.
         arguments = np.zeros(1, [("pointers", np.uint64, len(tensors))])

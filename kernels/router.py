@@ -19,6 +19,8 @@ from runtime.kernels.norm import Norm, normalize_row
 
 
 class Routing(NamedTuple):
+    """How many routed experts there are, how many a token picks, and how many shared ones it also takes."""
+
     experts: int
     top_k: int
     shared: int
@@ -27,6 +29,10 @@ class Routing(NamedTuple):
     @property
     def picks(self) -> int:
         return self.top_k + self.shared
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"EXPERTS": self.experts, "TOP_K": self.top_k, "SHARED": self.shared, "NORMALIZE": self.normalize}
 
 
 class Groups(NamedTuple):
@@ -52,13 +58,13 @@ def reference(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
 
 @triton.jit
 def pick_experts(
-    logits, token, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, NORMALIZE: tl.constexpr
+    logits_ptr, token, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, NORMALIZE: tl.constexpr
 ):
     """One token's experts and weights, padded to a power of two. The experts are valid whatever the logits hold."""
     e = tl.arange(0, triton.next_power_of_2(EXPERTS))
     pick = tl.arange(0, triton.next_power_of_2(TOP_K + SHARED))
-    row = logits + token * (EXPERTS + (SHARED > 0))
-    scores = tl.load(row + e, e < EXPERTS, float("-inf"))
+    row_ptr = logits_ptr + token * (EXPERTS + 1 if SHARED > 0 else EXPERTS)
+    scores = tl.load(row_ptr + e, mask=e < EXPERTS, other=float("-inf"))
     clean = tl.where(e < EXPERTS, tl.where(scores > -1e30, scores, -1e30), float("-inf"))
     # Comparing all pairs at once is quicker than TOP_K reductions, each of which waits for the last.
     beats = (clean[:, None] > clean[None, :]) | ((clean[:, None] == clean[None, :]) & (e[:, None] < e[None, :]))
@@ -69,26 +75,27 @@ def pick_experts(
     weights = tl.exp(best - top)
     weights /= tl.sum(weights) if NORMALIZE else tl.sum(tl.exp(scores - top))
     if SHARED > 0:
-        weights = tl.where(pick < TOP_K, weights, tl.sigmoid(tl.load(row + EXPERTS)))
+        weights = tl.where(pick < TOP_K, weights, tl.sigmoid(tl.load(row_ptr + EXPERTS)))
     return experts, weights
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def group_kernel(
-    x, gain, eps, logits, normed, weights, counts, pairs, tokens, WIDTH: tl.constexpr,
+    x_ptr, gain_ptr, eps, logits_ptr, normed_ptr, shares_ptr, counts_ptr, pairs_ptr, tokens, HIDDEN_SIZE: tl.constexpr,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, NORMALIZE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    token, i = tl.program_id(0), tl.arange(0, triton.next_power_of_2(WIDTH))
+    token, i = tl.program_id(0), tl.arange(0, triton.next_power_of_2(HIDDEN_SIZE))
     await_inputs(CHAINED)
-    values = tl.load(x + token * WIDTH + i, i < WIDTH, 0.0).to(tl.float32)
-    tl.store(normed + token * WIDTH + i, normalize_row(values, gain, None, eps, WIDTH), i < WIDTH)
-    experts, shares = pick_experts(logits, token, EXPERTS, TOP_K, SHARED, NORMALIZE)
+    values = tl.load(x_ptr + token * HIDDEN_SIZE + i, mask=i < HIDDEN_SIZE, other=0.0).to(tl.float32)
+    row_ptrs = normed_ptr + token * HIDDEN_SIZE + i
+    tl.store(row_ptrs, normalize_row(values, gain_ptr, None, eps, HIDDEN_SIZE), mask=i < HIDDEN_SIZE)
+    experts, shares = pick_experts(logits_ptr, token, EXPERTS, TOP_K, SHARED, NORMALIZE)
     pick = tl.arange(0, experts.shape[0])
     real, pair = pick < TOP_K + SHARED, token * (TOP_K + SHARED) + pick
     # The order within an expert varies from run to run, and no row's result depends on it.
-    place = tl.atomic_add(counts + experts, 1, real, sem="relaxed")
-    tl.store(pairs + experts * tokens + place, pair, real)
-    tl.store(weights + pair, shares, real)
+    place = tl.atomic_add(counts_ptr + experts, 1, mask=real, sem="relaxed")
+    tl.store(pairs_ptr + experts * tokens + place, pair, mask=real)
+    tl.store(shares_ptr + pair, shares, mask=real)
 
 
 def group(x: Tensor, norm: Norm, logits: Tensor, routing: Routing) -> Groups:
@@ -100,5 +107,9 @@ def group(x: Tensor, norm: Norm, logits: Tensor, routing: Routing) -> Groups:
         pairs=x.new_empty((routing.experts + routing.shared, tokens), dtype=torch.int32),
     )
     chained = hardware.chained(hardware.device_info(x.device))
-    group_kernel[tokens,](x, norm.gain, norm.eps, logits, *groups, tokens, width, *routing, **chained)
+    group_kernel[tokens,](
+        x_ptr=x, gain_ptr=norm.gain, eps=norm.eps, logits_ptr=logits, normed_ptr=groups.normed,
+        shares_ptr=groups.weights, counts_ptr=groups.counts, pairs_ptr=groups.pairs, tokens=tokens, HIDDEN_SIZE=width,
+        **routing.constants, **chained,
+    )  # fmt: skip
     return groups

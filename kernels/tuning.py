@@ -46,17 +46,17 @@ _trials: list[Trial] = []
 _chosen: dict[tuple[DeviceInfo, str], LaunchConfig] = {}
 
 
-def choose(card: DeviceInfo, key: str, candidates: Callable[[], list[LaunchConfig]]) -> LaunchConfig:
+def choose(gpu: DeviceInfo, key: str, candidates: Callable[[], list[LaunchConfig]]) -> LaunchConfig:
     """`key` names the operation and everything that its candidates depend on."""
     if _trials:
         offered = _trials[-1].faced[key] = candidates()
         return _trials[-1].imposed.get(key, offered[0])
-    if (card, key) not in _chosen:
+    if (gpu, key) not in _chosen:
         offered = candidates()
         # A winner that is no longer on offer was measured on other code, or needs a library that is gone.
-        winner = _winners(card.name).get(key)
-        _chosen[card, key] = next((tiles for tiles in offered if asdict(tiles) == winner), offered[0])
-    return _chosen[card, key]
+        winner = _winners(gpu.name).get(key)
+        _chosen[gpu, key] = next((config for config in offered if asdict(config) == winner), offered[0])
+    return _chosen[gpu, key]
 
 
 @contextlib.contextmanager
@@ -73,12 +73,12 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qwen3-omni-runtime" / "tuned.json"
 
 
-def save(card: DeviceInfo, winners: dict[str, LaunchConfig], path: Path) -> None:
-    cards = _read(path)
-    cards.setdefault(card.name, {}).update({key: asdict(tiles) for key, tiles in winners.items()})
+def save(gpu: DeviceInfo, winners: dict[str, LaunchConfig], path: Path) -> None:
+    gpus = _read(path)
+    gpus.setdefault(gpu.name, {}).update({key: asdict(config) for key, config in winners.items()})
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_text(json.dumps(cards, indent=1, sort_keys=True) + "\n")
+    draft.write_text(json.dumps(gpus, indent=1, sort_keys=True) + "\n")
     draft.replace(path)
     _winners.cache_clear()
     _chosen.clear()
@@ -89,5 +89,5 @@ def _read(path: Path) -> dict[str, dict[str, object]]:
 
 
 @functools.cache
-def _winners(card_name: str) -> dict[str, object]:
-    return _read(SHIPPED).get(card_name, {}) | _read(user_cache()).get(card_name, {})
+def _winners(gpu_name: str) -> dict[str, object]:
+    return _read(SHIPPED).get(gpu_name, {}) | _read(user_cache()).get(gpu_name, {})

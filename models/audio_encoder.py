@@ -1,4 +1,4 @@
-"""AuT: convolutions over each second of mel frames, then attention inside blocks of eight seconds."""
+"""AuT, the audio encoder: convolutions on each second of mel frames, then attention in blocks of eight seconds."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ def _block(weights: Weights, prefix: str, config: AudioConfig, ops: Ops) -> Enco
 
 
 class AudioEncoder:
+    """Turns log-mel frames into rows of the Thinker's hidden size. Attention blocks do not see each other."""
+
     def __init__(self, weights: Weights, config: AudioConfig, out_width: int, ops: Ops) -> None:
         self.ops, self.config = ops, config
         width, channels, bands = config.hidden_size, config.conv_channels, math.ceil(config.mel_bins / 8)

@@ -27,6 +27,8 @@ DILATIONS = (1, 3, 9)
 
 
 class Code2WavState(NamedTuple):
+    """What every slot's stream carries from one packet to the next. A pass updates it in place."""
+
     cache: Tensor  # the attention window, as a ring of pages
     table: Tensor
     histories: list[History]  # in the order that the layers run
@@ -72,7 +74,8 @@ class Block:
     """An overlapping transposed convolution that halves the channels, then residual units."""
 
     def __init__(self, weights: Weights, prefix: str, channels: int, stride: int, next_snake: str, ops: Ops) -> None:
-        self.ops, out = ops, channels // 2
+        self.ops = ops
+        out = channels // 2
         units = [f"{prefix}.{2 + i}" for i in range(len(DILATIONS))]
         snakes = [f"{unit}.act1" for unit in units] + [next_snake]
         weight = weights.allocate(stride, out, 2, channels)
@@ -96,6 +99,8 @@ class Block:
 
 
 class Code2Wav:
+    """The vocoder's weights and one pass over a packet. The caller owns the state, which `new_state` makes."""
+
     def __init__(self, weights: Weights, config: Code2WavConfig, codebooks: int, ops: Ops) -> None:
         self.ops, self.config = ops, config
         width, blocks = config.decoder.hidden_size, len(config.block_strides)
@@ -145,8 +150,8 @@ class Code2Wav:
         positions = packets.done
         if frames > 1:
             positions = (positions[:, None] + torch.arange(frames, device=x.device)).flatten()
-        steps = DecodeBatch(state.table, packets.slots, packets.done, frames, self.config.decoder.window)
-        x = self.decoder(x, state.cache, ForwardBatch(decode=(steps, self.decoder.rotary(positions))))
+        batch = DecodeBatch(state.table, packets.slots, packets.done, frames, self.config.decoder.window)
+        x = self.decoder(x, state.cache, ForwardBatch(decode=(batch, self.decoder.rotary(positions))))
         histories = iter(state.histories)
         for convnext in self.convnexts:
             x = convnext(x, self.decoder.norm if convnext is self.convnexts[0] else None, next(histories), packets)

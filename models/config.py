@@ -1,11 +1,9 @@
-"""Every size and special id of the model, read from a checkpoint's JSON files."""
+"""Every size and special id of the model, from the contents of a checkpoint's JSON files."""
 
 from __future__ import annotations
 
-import json
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
@@ -42,6 +40,8 @@ class DecoderConfig:
 
 @dataclass(frozen=True)
 class AudioConfig:
+    """AuT's sizes, and those of the log-mel features that it reads."""
+
     layers: int
     hidden_size: int
     heads: int
@@ -65,6 +65,8 @@ class AudioConfig:
 
 @dataclass(frozen=True)
 class VisionConfig:
+    """The vision encoder's sizes, and how images are scaled and normalised for it."""
+
     layers: int
     hidden_size: int
     heads: int
@@ -83,6 +85,8 @@ class VisionConfig:
 
 @dataclass(frozen=True)
 class Code2WavConfig:
+    """The vocoder's sizes. Its strides multiply to the samples in a frame."""
+
     decoder: DecoderConfig
     codebook_size: int
     channels: int
@@ -97,6 +101,8 @@ class Code2WavConfig:
 
 @dataclass(frozen=True)
 class SpeechConfig:
+    """The Talker, MTP and Code2Wav, with the voices and the codec's control ids."""
+
     talker: DecoderConfig
     mtp: DecoderConfig
     code2wav: Code2WavConfig
@@ -114,6 +120,8 @@ class SpeechConfig:
 
 @dataclass(frozen=True)
 class TokenIds:
+    """The special ids of the Thinker's vocabulary."""
+
     im_start: int
     im_end: int
     system: int
@@ -133,6 +141,8 @@ class TokenIds:
 
 @dataclass(frozen=True)
 class Config:
+    """The whole model. `speech` is None when it has no Talker or is loaded without one."""
+
     thinker: DecoderConfig
     audio: AudioConfig
     vision: VisionConfig
@@ -143,15 +153,6 @@ class Config:
     positions_per_second: float
     generation: Json  # the checkpoint's sampling defaults
     quantization: Json  # as the checkpoint states it; each weight's format is told from its tensors
-
-    @classmethod
-    def from_folder(cls, folder: Path) -> Config:
-        model = read_json(folder / "config.json")
-        if model.get("model_type") != "qwen3_omni_moe":
-            raise CheckpointError(f"{folder} has no config.json of model_type qwen3_omni_moe")
-        return cls.from_json(
-            model, *(read_json(folder / f"{part}_config.json") for part in ("preprocessor", "generation"))
-        )
 
     @classmethod
     def from_json(cls, model: Json, processor: Json, generation: Json) -> Config:
@@ -172,14 +173,6 @@ class Config:
             )
         except KeyError as error:
             raise CheckpointError(f"config.json lacks {error}") from None
-
-
-def read_json(path: Path) -> Json:
-    """Empty if there is no such file."""
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (TypeError, ValueError) as error:
-        raise CheckpointError(f"{path} is not a valid JSON object: {error}") from None
 
 
 def _require(raw: Json, **supported: object) -> None:

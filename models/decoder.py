@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from runtime.models.weights import Shape, Weights
 
 
 class ForwardBatch(NamedTuple):
-    """The rows of one pass: runs of prompt rows first, then decode rows. Either may be absent."""
+    """The rows of one pass: prefill chunks first, then decode rows. Either may be absent."""
 
     prefill: tuple[PrefillBatch, Rotation] | None = None
     decode: tuple[DecodeBatch, Rotation] | None = None
@@ -31,6 +32,8 @@ class ForwardBatch(NamedTuple):
 
 
 class DenseMlp:
+    """A SwiGLU MLP, with the norm before it and the residual fused in."""
+
     def __init__(self, weights: Weights, prefix: str, config: DecoderConfig, ops: Ops, scale: Tensor | None) -> None:
         self.ops, self.scale = ops, scale
         self.gate_up = weights.joined(
@@ -48,7 +51,7 @@ class ExpertMlp:
 
     def __init__(self, weights: Weights, prefix: str, config: DecoderConfig, ops: Ops) -> None:
         count, inner, width = config.experts, config.intermediate_size, config.hidden_size
-        shared = -(-config.shared_intermediate_size // inner)
+        shared = math.ceil(config.shared_intermediate_size / inner)
         self.ops, self.routing = ops, Routing(count, config.experts_per_token, shared, config.normalize_routing)
         gates = {f"{prefix}.gate.weight": count} | ({f"{prefix}.shared_expert_gate.weight": 1} if shared else {})
         self.router = weights.joined(gates, width)
@@ -66,12 +69,8 @@ class ExpertMlp:
         for part, stacked in by_part.items():
             weights.bind_each(f"{prefix}.experts.{{}}.{part}_proj.weight", stacked[:count])
             if shared:
-                weights.bind_cut(
-                    f"{prefix}.shared_expert.{part}_proj.weight",
-                    stacked[count:],
-                    int(part == "down"),
-                    config.shared_intermediate_size,
-                )
+                name = f"{prefix}.shared_expert.{part}_proj.weight"
+                weights.bind_cut(name, stacked[count:], 1 if part == "down" else 0, config.shared_intermediate_size)
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
         logits = self.ops.linear(x, self.router, norm=norm, wide=True)
@@ -79,12 +78,13 @@ class ExpertMlp:
 
 
 class Layer:
+    """Pre-norm attention over a paged KV cache, which the caller owns, then a dense or expert MLP."""
+
     def __init__(self, weights: Weights, prefix: str, config: DecoderConfig, ops: Ops) -> None:
         width, size, attention = config.hidden_size, config.head_dim, f"{prefix}.self_attn"
         counts = {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
-        gains = (
-            weights.stacked([f"{attention}.{part}_norm.weight" for part in "qk"], size) if config.head_norms else None
-        )
+        norms = [f"{attention}.{part}_norm.weight" for part in "qk"]
+        gains = weights.stacked(norms, size) if config.head_norms else None
         self.ops, self.heads = ops, Heads(config.heads, config.kv_heads, size, gains, config.eps)
         self.qkv = weights.matrix({f"{attention}.{part}_proj.weight": n * size for part, n in counts.items()}, width)
         self.output = weights.matrix({f"{attention}.o_proj.weight": width}, config.heads * size)
@@ -101,19 +101,18 @@ class Layer:
         """Every row is cached. With `keep`, only those rows go on through the MLP."""
         qkv = self.ops.linear(x, self.qkv, norm=self.attention_norm)
         if batch.prefill is not None:
-            runs, rotation = batch.prefill
-            self.ops.prefill_attention(qkv[: batch.prefill_rows], rotation, self.heads, cache, runs)
+            chunks, rotation = batch.prefill
+            self.ops.prefill_attention(qkv[: batch.prefill_rows], rotation, self.heads, cache, chunks)
         if batch.decode is not None:
-            steps, rotation = batch.decode
-            self.ops.decode_attention(
-                qkv[batch.prefill_rows :] if batch.prefill else qkv, rotation, self.heads, cache, steps
-            )
+            sequences, rotation = batch.decode
+            decode_rows = qkv[batch.prefill_rows :] if batch.prefill else qkv
+            self.ops.decode_attention(decode_rows, rotation, self.heads, cache, sequences)
         x = self.ops.linear(qkv[:, : self.output.shape[1]], self.output, scale=self.scale, residual=x)
         return self.mlp(x if keep is None else x.index_select(0, keep), self.mlp_norm)
 
 
 class Decoder:
-    """The final norm is left to the caller, whose next linear layer can absorb it."""
+    """A stack of layers and its RoPE. The final norm is left to the caller, whose next linear layer can absorb it."""
 
     def __init__(self, weights: Weights, prefix: str, config: DecoderConfig, ops: Ops) -> None:
         self.config = config
@@ -130,8 +129,8 @@ class Decoder:
         return self.norm.gain.new_empty((config.layers, 2, pages * PAGE_SIZE, config.kv_heads, config.head_dim))
 
     def private_cache(self, sequences: int, positions: int) -> tuple[Tensor, Tensor]:
-        """A cache in which each sequence owns its pages for good, and the table of them."""
-        pages = -(-positions // PAGE_SIZE)
+        """A KV cache in which each sequence owns its pages for good, and the table of them."""
+        pages = math.ceil(positions / PAGE_SIZE)
         table = torch.arange(sequences * pages, dtype=torch.int32, device=self.norm.gain.device).view(sequences, pages)
         return self.new_cache(sequences * pages), table
 

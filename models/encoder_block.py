@@ -15,6 +15,8 @@ from runtime.models.weights import Affine
 
 @dataclass(frozen=True)
 class EncoderBlock:
+    """Attention and an MLP, each after a layer norm. The encoder supplies the attention and the linear operation."""
+
     ops: Ops
     attention_norm: Norm
     qkv: Affine

@@ -32,6 +32,8 @@ def _filters(config: AudioConfig) -> Tensor:
 
 
 class LogMel:
+    """Turns mono samples at the config's rate into AuT's input. It keeps nothing between calls."""
+
     def __init__(self, config: AudioConfig, device: torch.device) -> None:
         self.config = config
         self.window = torch.hann_window(config.fft_size).to(device)

@@ -15,6 +15,8 @@ from runtime.models.weights import Weights
 
 
 class Speech:
+    """The networks that speak: the Talker gives a frame's first code, MTP the rest, and Code2Wav the samples."""
+
     def __init__(self, weights: Weights, config: SpeechConfig, thinker_width: int, ops: Ops) -> None:
         self.config = config
         self.talker = Talker(weights, config, thinker_width, ops)
@@ -23,10 +25,13 @@ class Speech:
 
 
 class Model:
+    """Every network, with no request state. Making one allocates its weights and names them in `weights`."""
+
     def __init__(self, config: Config, weights: Weights, ops: Ops, *, speech_only: bool = False) -> None:
         """With `speech_only` there are no encoders, and of the Thinker only the embedding, which the Talker reads."""
         self.config, self.ops, self.device, self.dtype = config, ops, weights.device, weights.dtype
-        self.speech_only, width = speech_only, config.thinker.hidden_size
+        self.speech_only = speech_only
+        width = config.thinker.hidden_size
         if not speech_only:
             self.mel = LogMel(config.audio, weights.device)
             self.audio = AudioEncoder(weights, config.audio, width, ops)

@@ -1,4 +1,4 @@
-"""MTP, the code predictor: a small dense decoder that fills in a frame's other codebooks, one pass each."""
+"""MTP (multi-token prediction): a small dense decoder that fills in a frame's other codebooks, one pass each."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ class MtpPlan(NamedTuple):
 
 
 class Mtp:
+    """Samples every codebook after the first. It shares the Talker's embedding tables, `books`."""
+
     def __init__(self, weights: Weights, config: SpeechConfig, books: Sequence[Tensor], ops: Ops) -> None:
         self.ops, self.books = ops, books
         self.decoder = Decoder(weights, "talker.code_predictor.model", config.mtp, ops)

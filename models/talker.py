@@ -24,8 +24,11 @@ class Projection:
 
 
 class Talker:
+    """The Talker's embeddings, decoder and head. The caller runs `decoder` between `embed` and `state_and_logits`."""
+
     def __init__(self, weights: Weights, config: SpeechConfig, thinker_width: int, ops: Ops) -> None:
-        self.ops, width = ops, config.talker.hidden_size
+        self.ops = ops
+        width = config.talker.hidden_size
         self.text_projection = Projection(weights, "talker.text_projection", config, thinker_width, ops)
         self.media_projection = Projection(weights, "talker.hidden_projection", config, thinker_width, ops)
         books = {"talker.model.codec_embedding.weight": config.talker_vocab}

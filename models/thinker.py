@@ -13,8 +13,11 @@ from runtime.models.weights import Weights
 
 
 class Thinker:
+    """Embedding, decoder and head. With `embedding_only`, nothing but `embed` may be called."""
+
     def __init__(self, weights: Weights, config: Config, ops: Ops, *, embedding_only: bool = False) -> None:
-        self.ops, self.tap_layer = ops, config.speech.tap_layer if config.speech else None
+        self.ops = ops
+        self.tap_layer = config.speech.tap_layer if config.speech else None
         self.embedding = weights.tensor("thinker.model.embed_tokens.weight", config.vocab, config.thinker.hidden_size)
         if not embedding_only:
             self.decoder = Decoder(weights, "thinker.model", config.thinker, ops)
@@ -24,14 +27,9 @@ class Thinker:
         return self.embedding.index_select(0, tokens)
 
     def __call__(
-        self,
-        x: Tensor,
-        cache: Tensor,
-        batch: ForwardBatch,
-        keep: Tensor | None = None,
-        deepstack: Sequence[Tensor] = (),
-        on_tap: Callable[[Tensor], None] | None = None,
-    ) -> Tensor:
+        self, x: Tensor, cache: Tensor, batch: ForwardBatch, keep: Tensor | None = None,
+        deepstack: Sequence[Tensor] = (), on_tap: Callable[[Tensor], None] | None = None,
+    ) -> Tensor:  # fmt: skip
         """The last state of the rows in `keep`, or of all.
 
         `deepstack[i]` joins the prompt rows after layer i. `on_tap` gets those rows where the Talker reads them.

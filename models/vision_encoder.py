@@ -18,7 +18,7 @@ from runtime.models.weights import Weights
 _PREFIX = "thinker.visual"
 _EPS = 1e-6
 
-# Pictures have any number of patches, and nearly always enough that cuBLAS is the faster tool.
+# Images have any number of patches, and nearly always enough that cuBLAS is the faster tool.
 _linear = linear.reference
 
 
@@ -36,6 +36,8 @@ def _block(weights: Weights, prefix: str, config: VisionConfig, ops: Ops) -> Enc
 
 
 class Merger:
+    """Joins neighbouring patches into one token of the Thinker's hidden size."""
+
     def __init__(self, weights: Weights, prefix: str, widths: tuple[int, int, int], ops: Ops) -> None:
         """The widths that are normalised, joined and given out."""
         normed, joined, out = widths
@@ -49,13 +51,13 @@ class Merger:
 
 
 class VisionEncoder:
+    """Turns an image or a video's frames into the Thinker's input rows and its DeepStack rows."""
+
     def __init__(self, weights: Weights, config: VisionConfig, out_width: int, ops: Ops) -> None:
         self.ops, self.config = ops, config
-        width, joined, size = (
-            config.hidden_size,
-            config.hidden_size * config.merge**2,
-            config.hidden_size // config.heads,
-        )
+        width = config.hidden_size
+        joined = width * config.merge**2
+        head_dim = width // config.heads
         kernel = weights.allocate(width, config.patch_frames, config.patch, config.patch, 3)
         weights.bind(f"{_PREFIX}.patch_embed.proj.weight", kernel.permute(0, 4, 1, 2, 3))
         bias = weights.tensor(f"{_PREFIX}.patch_embed.proj.bias", width)
@@ -67,12 +69,12 @@ class VisionEncoder:
             layer: Merger(weights, f"{_PREFIX}.merger_list.{i}", (joined, joined, out_width), ops)
             for i, layer in enumerate(config.taps)
         }
-        self.heads = Heads(config.heads, config.heads, size)
-        each_axis = rope.frequencies(config.rope_theta, size // 2)
+        self.heads = Heads(config.heads, config.heads, head_dim)
+        each_axis = rope.frequencies(config.rope_theta, head_dim // 2)
         self.rotary = Rotary(each_axis.repeat(2), torch.arange(2).repeat_interleave(len(each_axis)), weights.device)
 
     def __call__(self, pixels: Tensor, grid: tuple[int, int, int]) -> Generator[None, None, Tensor]:
-        """Pauses before each block, so a huge picture need not hold the card. Returns [tokens, 1 + taps, width]."""
+        """Pauses before each block, so a huge image need not hold the GPU. Returns [tokens, 1 + taps, width]."""
         pairs, height, width = grid
         axes = (torch.arange(side, dtype=torch.float32, device=pixels.device) for side in (height, width))
         places = merge_order(torch.stack(torch.meshgrid(*axes, indexing="ij"), 2), self.config.merge)
@@ -82,7 +84,8 @@ class VisionEncoder:
             self.ops.rope(qkv, rotation, self.heads)
             self.ops.window_attention(qkv, self.config.heads, height * width)
 
-        x, tapped = self.ops.patch_embed(pixels, grid, self.patches), []
+        x = self.ops.patch_embed(pixels, grid, self.patches)
+        tapped = []
         for layer, block in enumerate(self.blocks):
             yield
             x = block(x, attend, _linear)

@@ -54,11 +54,15 @@ class Destination(NamedTuple):
 
 
 class Affine(NamedTuple):
+    """A linear layer's weight [columns, depth] and bias [columns]."""
+
     weight: Tensor
     bias: Tensor
 
 
 class Weights:
+    """Allocates a model's weights, uninitialised, and records which stored tensor fills which view of them."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype, schemes: Schemes | None = None) -> None:
         self.device, self.dtype, self._schemes = device, dtype, schemes
         self.nbytes = 0

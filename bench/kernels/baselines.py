@@ -104,14 +104,14 @@ def _sdpa_blocks(call: Call) -> Launch:
 
 
 def _sdpa_prefill(call: Call) -> Launch:
-    qkv, rotation, heads, cache, runs = call.arguments
-    [(slot, cached, _, rows)] = runs.runs.tolist()
+    qkv, rotation, heads, cache, batch = call.arguments
+    [(slot, cached, _, rows)] = batch.chunks.tolist()
     index = torch.arange(cached + rows, device=qkv.device)
-    cells = runs.table[slot, index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
+    kv_slots = batch.table[slot, index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
 
     def launch() -> Tensor:
-        Ops.rope(qkv, rotation, heads, cache, runs.kv_slots)
-        k, v = cache[:, None, cells]
+        Ops.rope(qkv, rotation, heads, cache, batch.kv_slots)
+        k, v = cache[:, None, kv_slots]
         return dense(qkv.view(1, rows, -1, heads.size)[:, :, : heads.queries], k, v, causal=True)
 
     return launch

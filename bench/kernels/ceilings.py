@@ -1,4 +1,4 @@
-"""The card's bandwidth and arithmetic rate, measured in the same run as the kernels."""
+"""The GPU's bandwidth and arithmetic rate, measured in the same run as the kernels."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from runtime.engine.timing import Replay
 
 
 class Ceilings(NamedTuple):
+    """The best rates that the GPU reached, against which kernels are judged."""
+
     bytes_per_second: float
     flops_per_second: float
 

@@ -1,4 +1,4 @@
-"""Every launch setting that the tuner may try, on the fake card."""
+"""Every launch setting that the tuner may try, on the fake GPU."""
 
 from functools import partial
 
@@ -16,7 +16,7 @@ def every_candidate(gpu, case, dtype):
         with tuning.trial({}) as defaults:
             traces = [gpu.trace(run)]
         for key, offered in defaults.faced.items():
-            for tiles in offered[1:]:
-                with tuning.trial({key: tiles}):
+            for candidate in offered[1:]:
+                with tuning.trial({key: candidate}):
                     traces.append(gpu.trace(run))
     yield from traces

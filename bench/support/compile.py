@@ -1,4 +1,4 @@
-"""Runs GPU code on fake CUDA tensors, which hold no memory, and compiles the launches it makes for a named card.
+"""Runs GPU code on fake CUDA tensors, which hold no memory, and compiles the launches it makes for a named GPU.
 
     with fake_gpu(90) as gpu:
         weights = torch.empty(..., device="cuda")
@@ -6,7 +6,7 @@
     assert all(binary.fits for binary in trace.binaries())
 
 Needs torch's CUDA build and Triton's compiler, but no driver. Launches go through Triton's own argument binding, so
-they are specialised on alignment and on integers equal to 1 as they would be on the card.
+they are specialised on alignment and on integers equal to 1 as they would be on the GPU.
 """
 
 import itertools
@@ -37,8 +37,8 @@ from runtime.kernels import hardware
 aten = torch.ops.aten
 
 CARDS = {
-    card.capability: card
-    for card in (
+    info.capability: info
+    for info in (
         hardware.DeviceInfo("A100", 80, 108, 166_912),
         hardware.DeviceInfo("L40S", 89, 142, 101_376),
         hardware.DeviceInfo("H100", 90, 132, 232_448),
@@ -54,7 +54,7 @@ _run = JITFunction.run
 
 
 class LaunchError(RuntimeError):
-    pass
+    """A launch that a real GPU would refuse."""
 
 
 @dataclass(frozen=True)
@@ -71,17 +71,19 @@ class Pointer:
 
 @dataclass
 class Launch:
+    """One recorded Triton launch, which can be compiled for its GPU."""
+
     kernel: JITFunction
     grid: tuple[int, ...]
     arguments: dict  # by name, launch options included
-    card: hardware.DeviceInfo
+    info: hardware.DeviceInfo
 
     @property
     def name(self):
         return self.kernel.__name__
 
     def compile(self):
-        target = GPUTarget("cuda", self.card.capability, 32)
+        target = GPUTarget("cuda", self.info.capability, 32)
         # The device only keys Triton's cache of compiled kernels.
         driver = SimpleNamespace(
             get_current_device=lambda: target, get_current_stream=lambda device: 0, get_current_target=lambda: target
@@ -92,6 +94,8 @@ class Launch:
 
 @dataclass
 class Binary:
+    """A compiled launch: its resources and its machine code."""
+
     launch: Launch
     compiled: triton.compiler.CompiledKernel = field(repr=False)
 
@@ -103,7 +107,7 @@ class Binary:
     def fits(self):
         """A kernel that is too large compiles without complaint, and fails when it is loaded."""
         columns = self.compiled.metadata.tmem_size or 0
-        return self.shared_memory <= self.launch.card.shared_memory and columns <= TENSOR_MEMORY_COLUMNS
+        return self.shared_memory <= self.launch.info.shared_memory and columns <= TENSOR_MEMORY_COLUMNS
 
     @property
     def registers(self):
@@ -134,7 +138,7 @@ class Binary:
 
     @cached_property
     def _assembler_log(self):
-        capability = self.launch.card.capability
+        capability = self.launch.info.capability
         command = [get_ptxas(capability).path, "-v", f"--gpu-name={sm_arch_from_capability(capability)}"]
         return self._run_tool(command, "k.ptx", self.compiled.asm["ptx"].encode())
 
@@ -156,6 +160,8 @@ class TorchOp:
 
 @dataclass
 class Trace:
+    """What a step asked of the GPU, in order, with its syncs and its peak memory."""
+
     order: list[Launch | TorchOp] = field(default_factory=list)
     syncs: list[str] = field(default_factory=list)
     peak_bytes: int = 0  # of all live tensors, those made before the trace included
@@ -176,15 +182,15 @@ class Trace:
 
 @contextmanager
 def fake_gpu(capability):
-    """Inside, on this thread, `cuda` is the card of that capability, and nothing is computed.
+    """Inside, on this thread, `cuda` is the GPU of that capability, and nothing is computed.
 
     Reading a value gives 0 and counts as a sync. An operation whose shape depends on values raises. There are as many
-    cards as are named, and a kernel goes to the current one, as Triton's do.
+    GPUs as are named, and a kernel goes to the current one, as Triton's do.
     """
     gpu = FakeGpu(CARDS[capability])
 
     def device_info(device):
-        return gpu.card
+        return gpu.info
 
     def run(kernel, /, *args, **kwargs):
         gpu.launch(kernel, *args, **kwargs)
@@ -210,9 +216,11 @@ def fake_gpu(capability):
 
 
 class FakeGpu(TorchDispatchMode):
-    def __init__(self, card):
+    """Records launches and counts memory in place of a GPU."""
+
+    def __init__(self, info):
         super().__init__()
-        self.card = card
+        self.info = info
         self.allocated_bytes = 0
         self.current_device = 0
         self._sizes = {}  # of the live allocations
@@ -245,7 +253,7 @@ class FakeGpu(TorchDispatchMode):
         grid = tuple(grid(arguments) if callable(grid) else grid)
         if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=False)):
             raise LaunchError(f"{kernel.__name__} has a grid of {grid}, beyond CUDA's {GRID_LIMITS}")
-        self._trace.order.append(Launch(kernel, grid, tree_map_only(torch.Tensor, pointer, arguments), self.card))
+        self._trace.order.append(Launch(kernel, grid, tree_map_only(torch.Tensor, pointer, arguments), self.info))
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}

@@ -1,4 +1,4 @@
-"""The engine's stages at the 30B shapes and default settings, on a fake card."""
+"""The engine's stages at the 30B shapes and default settings, on a fake GPU."""
 
 from contextlib import contextmanager
 from functools import partial

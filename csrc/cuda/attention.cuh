@@ -16,8 +16,8 @@ class Attention {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const bool cached = index_ < kCount && position_of(turn) < first_new();
-      keys_[turn] = cached ? load(cell(position_of(turn))) : Pack{};
-      values_[turn] = cached ? load(cell(position_of(turn)) + kHeadSize) : Pack{};
+      keys_[turn] = cached ? load(kv_slot(position_of(turn))) : Pack{};
+      values_[turn] = cached ? load(kv_slot(position_of(turn)) + kHeadSize) : Pack{};
     }
   }
 
@@ -54,7 +54,7 @@ class Attention {
       for (int i = 0; i < kGroup; ++i) {
         store(attended + row * kAttended + (head * kGroup + i) * kHeadSize + offset(), narrow(heads[i]));
       }
-      if (writes_cache) store(cell(position), key), store(cell(position) + kHeadSize, value);
+      if (writes_cache) store(kv_slot(position), key), store(kv_slot(position) + kHeadSize, value);
     }
   }
 
@@ -66,7 +66,7 @@ class Attention {
   DEVICE int position_of(int turn) const { return turn * kTeams + lane_ / kTeam; }
   DEVICE int first_new() const { return pass_ == 0 ? 0 : pass_ + 1; }
 
-  DEVICE Value* cell(int position) const {
+  DEVICE Value* kv_slot(int position) const {
     return arguments_.cache + ((layer_ * kCount + index_) * kBooks + position) * 2 * kHeadSize + offset();
   }
 

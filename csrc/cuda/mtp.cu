@@ -1,7 +1,7 @@
 // All of a frame's MTP passes in one cooperative launch. docs/persistent-mtp.md has the design and its arithmetic.
 //
 // A phase ends by arriving at the grid barrier. The next one takes its weights, and only then waits there. Which
-// barriers a thread passes depends on the sizes alone, so no input can hang the card.
+// barriers a thread passes depends on the sizes alone, so no input can hang the GPU.
 
 class Frame {
  public:
@@ -123,12 +123,12 @@ class Frame {
     end_phase();
   }
 
-  // Every block draws the same codes, which saves the barrier that would hand them round.
+  // Every block samples the same codes, which saves the barrier that would hand them round.
   DEVICE void draw_codes() {
     grid_.wait();
 #pragma unroll 1
     for (int stream = warp_; stream < kStreams; stream += kWarps) {
-      const int code = Draw(arguments_.scores + stream * 2 * kVocab)(work_.settings[stream]);
+      const int code = Sampler(arguments_.scores + stream * 2 * kVocab)(work_.settings[stream]);
       if (lane() > 0) continue;
       work_.codes[pass_ + 1][stream] = code;
       if (blockIdx.x == 0) arguments_.codes[stream * kBooks + pass_ + 1] = code;

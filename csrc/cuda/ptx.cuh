@@ -7,7 +7,7 @@
 #define DEVICE __device__ __forceinline__
 
 // On sm_120 a copy to shared::cluster becomes a system call, for which the driver sets gigabytes aside. shared::cta
-// needs CUDA 12.8, as every card after Hopper does.
+// needs CUDA 12.8, as every GPU after Hopper does.
 #if __CUDA_ARCH__ >= 1000
 #define BLOCK_SHARED "shared::cta"
 #else

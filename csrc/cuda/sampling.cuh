@@ -1,4 +1,4 @@
-// The draw of kernels/sampling.py, without penalties. Whoever computes a logit scores it, and one warp picks the code.
+// The sampling of kernels/sampling.py, without penalties. Whoever computes a logit scores it; one warp picks the code.
 
 DEVICE unsigned mixed(unsigned bits) {
   bits = (bits ^ bits >> 16) * 0x85EBCA6B;
@@ -19,9 +19,9 @@ DEVICE void score(float* scores, int id, float logit, Settings settings, unsigne
 }
 
 // Holds the whole vocabulary in a warp's registers. Every lane takes the same branches, in every block.
-class Draw {
+class Sampler {
  public:
-  DEVICE explicit Draw(const float* scores) {
+  DEVICE explicit Sampler(const float* scores) {
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       const int first = id_of(8 * pack);

@@ -1,1 +1,1 @@
-"""Checks and tunes the kernels on the card at hand."""
+"""Checks and tunes the kernels on the GPU at hand."""

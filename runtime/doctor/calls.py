@@ -65,6 +65,8 @@ class Inputs:
 
 @dataclass
 class Call:
+    """One operation with its arguments, to run on any `Ops`, and the bytes and arithmetic that it needs."""
+
     operation: str
     arguments: tuple[Any, ...]
     bytes_moved: int
@@ -154,14 +156,14 @@ def prefill_attention(
 ) -> Call:
     """Each span is the positions already cached and the new rows."""
     heads, cache, table = _paged(make, config, len(spans), math.ceil(max(map(sum, spans)) / PAGE_SIZE))
-    runs, kv_slots, first, pairs = [], [], 0, 0
+    chunks, kv_slots, first, pairs = [], [], 0, 0
     for slot, (cached, rows) in enumerate(spans):
         index = torch.arange(cached, cached + rows, device=make.device)
         kv_slots.append(table[slot, index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE)
-        runs.append([slot, cached, first, rows])
+        chunks.append([slot, cached, first, rows])
         first, pairs = first + rows, pairs + rows * cached + rows * (rows + 1) // 2
     qkv, rotation = _packed(make, heads, first)
-    plan = PrefillBatch(table, make.ints(runs), torch.cat(kv_slots).int(), runs if eager else None)
+    plan = PrefillBatch(table, make.ints(chunks), torch.cat(kv_slots).int(), chunks if eager else None)
     flops = 4 * pairs * heads.queries * heads.size
     return Call("prefill_attention", (qkv, rotation, heads, cache, plan), 2 * qkv.nbytes, flops, changed=(qkv, cache))
 
@@ -236,7 +238,7 @@ def embedding(make: Inputs, rows: int, books: int, codes: int, width: int) -> Ca
 
 
 def sample(make: Inputs, vocab: int, settings: Sequence[sampling.SamplingParams], width: int = 0) -> Call:
-    """One row for each of `settings`. With a `width`, the drawn ids are embedded too."""
+    """One row for each of `settings`. With a `width`, the sampled ids are embedded too."""
     rows, logits = len(settings), 3 * make.wide(len(settings), vocab)
     marks = make.below(4 * sampling.DRAWN, rows, vocab) * (make.below(4, rows, vocab) == 0)
     table = torch.tensor(settings, dtype=torch.float32, device=make.device)

@@ -19,6 +19,8 @@ TOLERANCES = {torch.float32: (1e-5, 3e-5), torch.bfloat16: (8e-3, 2e-2)}
 
 @dataclass(frozen=True)
 class Verdict:
+    """A kernel's errors against its reference, and whether they are within bounds."""
+
     rms: float
     peak: float
     passed: bool

@@ -1,4 +1,4 @@
-"""What fits a card. Each function prints it, and returns whether the model fits as it was asked for."""
+"""What fits a GPU. Each function prints it, and returns whether the model fits as it was asked for."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from runtime.loading.source import ModelSource
 _CUDA_CONTEXT_MIB = 600
 
 
-def idle_card(mebibytes: int) -> Memory:
+def idle_gpu(mebibytes: int) -> Memory:
     """Of the size that nvidia-smi gives."""
     if mebibytes <= _CUDA_CONTEXT_MIB:
         raise ValueError(f"a card's memory is given in MiB, such as 24564, and {mebibytes} is too little for CUDA")
@@ -18,7 +18,7 @@ def idle_card(mebibytes: int) -> Memory:
 
 
 def show_for_card(source: ModelSource, capacity: Capacity, mebibytes: int) -> bool:
-    return _show(source, capacity, torch.bfloat16, idle_card(mebibytes), fill=True)
+    return _show(source, capacity, torch.bfloat16, idle_gpu(mebibytes), fill=True)
 
 
 def show_for_device(source: ModelSource, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> bool:

@@ -22,7 +22,7 @@ _CAPACITY = Capacity(max_context=512, max_streams=1)
 
 
 def shallow(config: Config) -> Config:
-    """The same widths with two layers a stack. Layers repeat their launches, and this fits any card."""
+    """The same widths with two layers a stack. Layers repeat their launches, and this fits any GPU."""
     speech = config.speech and replace(config.speech, talker=replace(config.speech.talker, layers=2), tap_layer=1)
     return replace(
         config,

@@ -23,8 +23,8 @@ def describe(device: torch.device) -> str:
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "triton"))
     if device.type != "cuda":
         return f"CPU; {versions}"
-    card = hardware.device_info(device)
-    return f"{card.name}, sm_{card.capability}, {card.multiprocessors} multiprocessors; {versions}"
+    gpu = hardware.device_info(device)
+    return f"{gpu.name}, sm_{gpu.capability}, {gpu.multiprocessors} multiprocessors; {versions}"
 
 
 def _failure(error: Exception) -> str:
@@ -59,12 +59,12 @@ def check_graphs(config: Config, device: torch.device, dtype: torch.dtype) -> bo
 def tune_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dtype) -> bool:
     """Winners are saved after each case, so an interrupted run keeps what it found."""
     settled: dict[str, LaunchConfig] = {}
-    sound = True
+    passed = True
     for name, case in cases.items():
         try:
             tuned = tune(case, device, dtype, settled)
         except Exception as error:  # noqa: BLE001 (it is reported, and the other cases are still worth tuning)
-            sound = False
+            passed = False
             print(f"  {name:44} {_failure(error)}", flush=True)
             continue
         if tuned is None:
@@ -75,8 +75,8 @@ def tune_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dtyp
         print(
             f"  {name:44} {tuned.default_seconds * 1e6:9.1f} -> {tuned.best_seconds * 1e6:9.1f} us{wrong}", flush=True
         )
-        for tiles, failure in tuned.failed.items():
-            print(f"    {tiles} {_failure(failure)}", flush=True)
-        sound &= not (tuned.wrong or tuned.failed)
+        for candidate, failure in tuned.failed.items():
+            print(f"    {candidate} {_failure(failure)}", flush=True)
+        passed &= not (tuned.wrong or tuned.failed)
     print(f"Saved to {tuning.user_cache()}")
-    return sound
+    return passed

@@ -1,4 +1,4 @@
-"""Measuring each launcher's candidates on the card at hand."""
+"""Measuring each launcher's candidates on the GPU at hand."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _MARGIN = 0.98
 
 @dataclass(frozen=True)
 class Tuned:
+    """One case's fastest launch configs, and the candidates that gave wrong results or raised."""
+
     winners: dict[str, LaunchConfig]
     default_seconds: float
     best_seconds: float
@@ -55,15 +57,15 @@ def tune(case: Case, device: torch.device, dtype: torch.dtype, settled: dict[str
     with tuning.trial(settled):
         default = best = measure()
     for key, offered in choices.items():
-        for tiles in offered[1:]:
+        for candidate in offered[1:]:
             try:
-                with tuning.trial(settled | winners | {key: tiles}):
+                with tuning.trial(settled | winners | {key: candidate}):
                     if not check(case, device, dtype, expected).passed:
-                        wrong.append(tiles)
+                        wrong.append(candidate)
                     elif (seconds := measure()) < _MARGIN * best:
-                        best, winners[key] = seconds, tiles
+                        best, winners[key] = seconds, candidate
             except OutOfResources:
                 continue
-            except Exception as error:  # noqa: BLE001 (it is reported, and the other candidates may be sound)
-                failed[tiles] = error
+            except Exception as error:  # noqa: BLE001 (it is reported, and the other candidates may work)
+                failed[candidate] = error
     return Tuned(winners, default, best, wrong, failed)

@@ -1,4 +1,4 @@
-"""MTP's two paths, a chain of Triton launches and the persistent kernel, and the start-up trial that picks one."""
+"""The two paths of MTP (multi-token prediction), Triton launches or one persistent kernel, and the trial of them."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Trial:
     def __str__(self) -> str:
         times = f"graph path {self.graph_ms:.3f} ms, persistent kernel {self.kernel_ms:.3f} ms"
         choice = "the persistent kernel" if self.won else "the graph path"
-        return f"MTP at batch {self.streams} uses {choice}: {times}" + (self.fault and f", whose {self.fault}")
+        return f"MTP at batch {self.streams} uses {choice}: {times}" + (f", whose {self.fault}" if self.fault else "")
 
 
 class MtpChoice:
@@ -119,9 +119,9 @@ class MtpChoice:
             )
         return Trial(kernel.operands.streams, fault, *_times[key])
 
-    def random_frame(self, settings: list[SamplingParams], seed: int = 0) -> Frame:
-        """One stream for each of `settings`. Their slots run backwards, so that a row cannot pass for its slot."""
-        streams, book = len(settings), self.talker.books[0]
+    def random_frame(self, params: list[SamplingParams], seed: int = 0) -> Frame:
+        """One stream for each of `params`. Their slots run backwards, so that a row cannot pass for its slot."""
+        streams, book = len(params), self.talker.books[0]
         generator = torch.Generator().manual_seed(seed)
         state = torch.randn((streams, book.shape[1]), generator=generator).to(book)
         keys = torch.randint(-(2**31), 2**31, (streams,), generator=generator).int().to(book.device)
@@ -129,7 +129,7 @@ class MtpChoice:
         codes[:, 0] = torch.randint(len(book), (streams,), generator=generator)
         codes, slots = codes.to(book.device), torch.arange(streams - 1, -1, -1).to(keys)
         sampling_batch = SamplingBatch(
-            torch.tensor(settings[::-1], device=book.device), None, slots, keys, torch.zeros_like(keys)
+            torch.tensor(params[::-1], device=book.device), None, slots, keys, torch.zeros_like(keys)
         )
         return Frame(state, book[codes[:, 0]], sampling_batch, codes, torch.full_like(state, torch.nan))
 
@@ -137,14 +137,15 @@ class MtpChoice:
         """Runs the kernel, then leads the graph path through the same codes, and compares each stage."""
         state, _, sampling_batch, codes, sums = frame
         kernel(state, sampling_batch, codes, sums)
-        tolerance, drawn = TOLERANCES[state.dtype], torch.empty_like(sampling_batch.slots)
+        tolerance = TOLERANCES[state.dtype]
+        sampled = torch.empty_like(sampling_batch.slots)
         for book, logits in enumerate(kernel.operands.logits, start=1):
             before = self.talker.books[book - 1][codes[:, book - 1]]
             error = _error(logits, self.mtp.logits(book, state, before, self.plans[len(codes)]))
             if not error <= tolerance:
                 return f"logits for codebook {book} are off by {error:.2g}"
-            self.mtp.ops.sample(logits, sampling_batch, drawn, book)
-            if not torch.equal(drawn, codes[:, book]):
+            self.mtp.ops.sample(logits, sampling_batch, sampled, book)
+            if not torch.equal(sampled, codes[:, book]):
                 return f"draws for codebook {book} differ"
         error = _error(sums[sampling_batch.slots], self._sum_of(codes))
         return "" if error <= tolerance else f"sums of embeddings are off by {error:.2g}"

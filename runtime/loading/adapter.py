@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from runtime.loading.checkpoint import refuse
+from runtime.loading.checkpoint import read_json, refuse
 from runtime.loading.formats import Upload
-from runtime.models.config import CheckpointError, Config, DecoderConfig, Json, read_json
+from runtime.models.config import CheckpointError, Config, DecoderConfig, Json
 
 FILE = "adapter_model.safetensors"
 _SETTINGS = "adapter_config.json"
@@ -45,6 +45,8 @@ class Update(NamedTuple):
 
 
 class Adapter:
+    """A LoRA adapter, whose changes are merged into the weights as they load."""
+
     def __init__(self, folder: Path, config: Config) -> None:
         self._settings = settings = read_json(folder / _SETTINGS)
         _check(settings, folder)

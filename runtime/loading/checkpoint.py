@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -12,7 +13,7 @@ from safetensors import safe_open
 
 from runtime.loading import formats
 from runtime.loading.formats import Entry, Stored
-from runtime.models.config import CheckpointError, Json, read_json
+from runtime.models.config import CheckpointError, Config, Json
 
 SPEECH_PREFIXES = ("talker.", "code2wav.")
 # All that speaking given text does without.
@@ -30,6 +31,22 @@ def locate(name: str, revision: str | None = None, *, shards: Iterable[str] = ()
         return Path(snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.txt", "*.jinja", *shards]))
     except Exception as error:  # noqa: BLE001 (network errors are of whichever HTTP client the hub's version uses)
         raise CheckpointError(f"{name!r} is not a folder, and the hub did not give it: {error}") from None
+
+
+def read_json(path: Path) -> Json:
+    """Empty if there is no such file."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} is not a valid JSON object: {error}") from None
+
+
+def read_config(folder: Path) -> Config:
+    model = read_json(folder / "config.json")
+    if model.get("model_type") != "qwen3_omni_moe":
+        raise CheckpointError(f"{folder} has no config.json of model_type qwen3_omni_moe")
+    processor = read_json(folder / "preprocessor_config.json")
+    return Config.from_json(model, processor, read_json(folder / "generation_config.json"))
 
 
 class Checkpoint:

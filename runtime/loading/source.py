@@ -98,7 +98,7 @@ class ModelSource:
             if kind not in (None, *SCHEMES):
                 raise ValueError(f"{argument} must be one of {', '.join(map(repr, SCHEMES))}, not {kind!r}")
         folder = None if name.startswith(presets.PREFIX) else checkpoint.locate(name, revision)
-        config = Config.from_folder(folder) if folder else presets.preset_config(name)
+        config = checkpoint.read_config(folder) if folder else presets.preset_config(name)
         if adapter and not folder:
             raise ValueError(f"an adapter needs a checkpoint, and {name} has random weights")
         merged = Adapter(checkpoint.locate(os.fspath(adapter), shards=[adapters.FILE]), config) if adapter else None
@@ -130,10 +130,14 @@ class ModelSource:
         def scheme(name: str, shape: Shape) -> Scheme | None:
             if not name.startswith(("thinker.model.layers.", "talker.model.layers.")):
                 return None
-            asked = quantize if name.startswith("thinker.") else quantize_talker if ".mlp." in name else None
+            talker_kind = quantize_talker if ".mlp." in name else None
+            asked = quantize if name.startswith("thinker.") else talker_kind
             # Rounding to the stored levels again would lose most of an adapter's change.
-            stored = files and not (self.adapter and self.adapter.changes(name)) and files.describe(name, shape).scheme
-            return stored if stored and asked in (None, stored.kind) else asked and SCHEMES[asked]
+            if files and not (self.adapter and self.adapter.changes(name)):
+                stored = files.describe(name, shape).scheme
+                if stored and asked in (None, stored.kind):
+                    return stored
+            return SCHEMES[asked] if asked else None
 
         return scheme
 
@@ -223,8 +227,8 @@ def choose_ops(kernels: Kernels, device: torch.device) -> Ops:
     on_gpu = device.type == "cuda"
     if kernels == "torch" or (kernels == "auto" and not on_gpu):
         return Ops()
-    if on_gpu and (card := hardware.device_info(device)).capability < 80:
-        raise ValueError(f"the Triton kernels need sm_80 or later, and {card.name} is older: use kernels='torch'")
+    if on_gpu and (gpu := hardware.device_info(device)).capability < 80:
+        raise ValueError(f"the Triton kernels need sm_80 or later, and {gpu.name} is older: use kernels='torch'")
     if not on_gpu and not triton.knobs.runtime.interpret:
         raise ValueError("kernels='triton' needs a CUDA device, or TRITON_INTERPRET=1")
     return TritonOps()

@@ -22,7 +22,7 @@ def run(runner, shapes):
 
 @pytest.fixture(scope="module")
 def traces():
-    def largest_picture():
+    def largest_image():
         side = int(CONFIG.vision.max_pixels**0.5)
         frame = torch.empty((1, side, side, 3), dtype=torch.uint8, device="cuda")
         list(runner.encode.model.vision(frame, (1, side // 16, side // 16)))
@@ -40,8 +40,8 @@ def traces():
             ),
             "longest pass": partial(run, runner, [StepShape(kind=StepKind.THINK, thinker_rows=4096, talker_rows=4096)]),
             "largest packet": partial(run, runner, [StepShape(kind=StepKind.VOCODE, rows=16, frames=8)]),
-            "longest sound": partial(runner.encode.encode_audio, 32),
-            "largest picture": largest_picture,
+            "longest audio": partial(runner.encode.encode_audio, 32),
+            "largest image": largest_image,
         }
         return {name: gpu.trace(step) for name, step in steps.items()}
 
@@ -59,20 +59,20 @@ def test_the_headline_kernels_are_on_the_models_path(traces):
     expected = {
         "token": "expert_up_kernel",
         "shared pass": "grouped_gemm_kernel",
-        "largest picture": "patch_embed_kernel",
-        "longest sound": "window_attention_kernel",
+        "largest image": "patch_embed_kernel",
+        "longest audio": "window_attention_kernel",
         "frame": "causal_conv_kernel",
     }
     for name, kernel in expected.items():
         assert kernel in {launch.name for launch in traces[name].kernels}
 
 
-def test_default_settings_fit_an_80_gb_card(traces):
+def test_default_settings_fit_an_80_gb_gpu(traces):
     plan, at_rest = full_size.full_plan(), traces["idle"].peak_bytes
     extra = {name: trace.peak_bytes - at_rest for name, trace in traces.items()}
     # The graphs' pool is always held, and the allocator may keep an encode's blocks beside a long pass's.
-    pool = max(extra[name] for name in ("shared pass", "longest graph", "largest packet", "longest sound"))
-    activations = pool + extra["largest picture"] + extra["longest pass"]
+    pool = max(extra[name] for name in ("shared pass", "longest graph", "largest packet", "longest audio"))
+    activations = pool + extra["largest image"] + extra["longest pass"]
     assert plan.cache_tokens >= 65_536
     assert at_rest == pytest.approx(plan.used - plan.activations, abs=0.02 * GIB)
     assert activations <= plan.activations

@@ -25,7 +25,7 @@ def test_every_candidate_that_the_tuner_offers_launches(capability):
     assert tried > 3 * len(CASES)
 
 
-def test_the_doctor_launches_on_the_card_that_was_named():
+def test_the_doctor_launches_on_the_gpu_that_was_named():
     with fake_gpu(90) as gpu:
         trace = gpu.trace(lambda: launched(CASES["linear thinker qkv x1"], torch.device("cuda", 1), torch.bfloat16))
         assert len(trace.kernels) == 1

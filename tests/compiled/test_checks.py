@@ -70,7 +70,7 @@ def compiled(function, capability=90):
 
 
 @pytest.mark.parametrize("capability", CARDS)
-def test_a_sound_launch_compiles_for_every_card(capability):
+def test_a_sound_launch_compiles_for_every_gpu(capability):
     binary = compiled(lambda: [scale(empty(1024)) for _ in range(2)], capability)
     assert binary.fits
     assert binary.spilled_bytes == 0
@@ -123,7 +123,7 @@ def test_a_kernel_that_does_not_wait_first_is_caught(fault, expected):
 
 
 @pytest.mark.parametrize(("capability", "hopper"), [(89, False), (90, True)])
-def test_shared_memory_and_matrix_instructions_depend_on_the_card(capability, hopper):
+def test_shared_memory_and_matrix_instructions_depend_on_the_gpu(capability, hopper):
     binary = compiled(lambda: matmul(64, num_stages=10), capability)
     assert binary.fits == hopper
     assert bool(binary.count("HGMMA")) == hopper

@@ -1,4 +1,4 @@
-"""Every launch of start-up at the 30B shapes, compiled for each supported card."""
+"""Every launch of start-up at the 30B shapes, compiled for each supported GPU."""
 
 import pytest
 

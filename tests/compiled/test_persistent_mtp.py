@@ -102,7 +102,7 @@ def test_without_the_copy_engine_each_thread_copies_128_bits(capability, changes
     assert kernel.count(r"LDGSTS\S*\.128") == kernel.count(r"LDGSTS\.") > 0
 
 
-def test_a_card_too_small_for_the_ring_is_refused():
+def test_a_gpu_too_small_for_the_ring_is_refused():
     with pytest.raises(ValueError, match="too little shared memory"):
         compiled(90, 1, shared_bytes=16_384)
 
@@ -110,7 +110,7 @@ def test_a_card_too_small_for_the_ring_is_refused():
 def test_a_frame_is_at_most_260_launches():
     with runner_on(90, CONFIG) as (gpu, runner):
         choice, calls = runner.talk.mtp_choice, []
-        operands = Operands(choice.mtp.kernel_weights(), 1, Grid.on(gpu.card, CONFIG.speech.mtp.hidden_size))
+        operands = Operands(choice.mtp.kernel_weights(), 1, Grid.on(gpu.info, CONFIG.speech.mtp.hidden_size))
         choice.kernels[1] = lambda *arguments: calls.append(operands.tensors(*arguments))
         trace = gpu.trace(lambda: [runner.run(shape) for shape in FRAME])
     [tensors] = calls

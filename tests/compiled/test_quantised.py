@@ -1,4 +1,4 @@
-"""The launches that read packed weights, at the 30B shapes: their machine code on each card, and their budgets."""
+"""The launches that read packed weights, at the 30B shapes: their machine code on each GPU, and their budgets."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +10,7 @@ import torch
 from bench.support.compile import CARDS, fake_gpu
 from bench.support.full_size import shallow_config
 from runtime._core import StepKind, StepShape
-from runtime.doctor.fit import idle_card
+from runtime.doctor.fit import idle_gpu
 from runtime.engine.device import Stream
 from runtime.engine.memory import GIB, Capacity, limits_for
 from runtime.engine.runner import ModelRunner
@@ -91,7 +91,7 @@ def test_packed_prefill_on_hopper(kind):
 
 def test_the_24_gb_set_up_keeps_to_its_plan_and_to_the_launch_budget():
     source, capacity = ModelSource.find("random:30b", quantize="int4", quantize_talker="int4"), Capacity(4096, 1)
-    plan = source.footprint(torch.bfloat16, capacity).plan(idle_card(24_564), fill=False)
+    plan = source.footprint(torch.bfloat16, capacity).plan(idle_gpu(24_564), fill=False)
     longest = StepShape(kind=StepKind.THINK, thinker_rows=4096, talker_rows=4096)
     with runner_on(89, source.config, source.schemes("int4", "int4"), capacity) as (gpu, runner):
         at_rest = gpu.allocated_bytes

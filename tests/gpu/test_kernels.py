@@ -1,4 +1,4 @@
-"""Each kernel on the card against its reference: at awkward sizes, and at the 30B shapes."""
+"""Each kernel on the GPU against its reference: at awkward sizes, and at the 30B shapes."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The persistent MTP kernel on a card: real memory ordering, capture, and the launches around it."""
+"""The persistent MTP kernel on a GPU: real memory ordering, capture, and the launches around it."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Small and awkward calls of every kernel, for the interpreter and for a real card."""
+"""Small and awkward calls of every kernel, for the interpreter and for a real GPU."""
 
 from dataclasses import replace
 

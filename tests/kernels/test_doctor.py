@@ -1,4 +1,4 @@
-"""The doctor and the tuner, with the interpreter standing in for a card."""
+"""The doctor and the tuner, with the interpreter standing in for a GPU."""
 
 from dataclasses import replace
 from unittest import mock
@@ -65,14 +65,14 @@ def test_tuning_goes_on_past_a_case_and_a_candidate_that_raise(empty_cache, caps
 
 
 def test_the_fastest_correct_candidate_is_saved_and_then_used(empty_cache, capsys):
-    case, card = CASES["linear x1 bias silu"], hardware.device_info(CPU)
+    case, gpu = CASES["linear x1 bias silu"], hardware.device_info(CPU)
     with tuning.trial({}) as first:
         tune.check(case, CPU, torch.float32)
     [(key, offered)] = first.faced.items()
     broken, fastest_correct = offered[1], offered[2]
 
     def current():
-        return tuning.choose(card, key, lambda: offered)
+        return tuning.choose(gpu, key, lambda: offered)
 
     def check(*arguments, real=tune.check):
         return replace(real(*arguments), passed=current() != broken)
@@ -85,4 +85,4 @@ def test_the_fastest_correct_candidate_is_saved_and_then_used(empty_cache, capsy
         assert not report.tune_kernels({"case": case}, CPU, torch.float32)
     assert "5.0 ->       2.0 us  WRONG" in capsys.readouterr().out
     assert current() == fastest_correct
-    assert tuning.choose(replace(card, name="another card"), key, lambda: offered) == offered[0]
+    assert tuning.choose(replace(gpu, name="another card"), key, lambda: offered) == offered[0]

@@ -34,7 +34,7 @@ def expected_chances(settings):
     return processors(torch.tensor([SEEN]), LOGITS[None].clone()).softmax(1)[0]
 
 
-def draw(sampler, settings, count, logits=LOGITS, marks=None, may_end=1, salt=0):
+def sample(sampler, settings, count, logits=LOGITS, marks=None, may_end=1, salt=0):
     if marks is None:
         marks = {PROMPTED: SEEN[:2], DRAWN: SEEN[2:], BARRED: BANNED}
     flags = torch.zeros((count, len(logits)), dtype=torch.int32)
@@ -61,20 +61,20 @@ def chi_square_excess(ids, chances):
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_draws_follow_transformers_distribution(name):
-    ids = draw(sampling.reference, SETTINGS[name], 40_000)
+    ids = sample(sampling.reference, SETTINGS[name], 40_000)
     assert chi_square_excess(ids, expected_chances(SETTINGS[name])) < 3.5
-    # The kernel is too slow in the interpreter for statistics, and does not need them: its draws are the same.
-    assert draw(sampling.launch, SETTINGS[name], 40).tolist() == ids[:40].tolist()
+    # The kernel is too slow in the interpreter for statistics, and does not need them: its samples are the same.
+    assert sample(sampling.launch, SETTINGS[name], 40).tolist() == ids[:40].tolist()
 
 
 def test_the_statistic_tells_a_slightly_wrong_temperature():
-    ids = draw(sampling.reference, SamplingParams(1.5), 40_000)
+    ids = sample(sampling.reference, SamplingParams(1.5), 40_000)
     assert chi_square_excess(ids, expected_chances(SamplingParams(1.4))) > 3.5
 
 
 def test_salts_give_independent_draws():
     first, second = (
-        draw(sampling.reference, SamplingParams(1.0), 20_000, torch.zeros(8), {}, salt=salt) for salt in (1, 2)
+        sample(sampling.reference, SamplingParams(1.0), 20_000, torch.zeros(8), {}, salt=salt) for salt in (1, 2)
     )
     assert chi_square_excess(first * 8 + second, torch.full((64,), 1 / 64)) < 3.5
 
@@ -82,24 +82,24 @@ def test_salts_give_independent_draws():
 @pytest.mark.parametrize("sampler", [sampling.reference, sampling.launch])
 class TestRules:
     def test_ties_at_the_kth_place_are_all_kept(self, sampler):
-        ids = draw(sampler, SamplingParams(5.0, 2), 40, torch.tensor([3.0, 2, 2, 2, 1.9, 1.9]), {})
+        ids = sample(sampler, SamplingParams(5.0, 2), 40, torch.tensor([3.0, 2, 2, 2, 1.9, 1.9]), {})
         assert set(ids.tolist()) == {0, 1, 2, 3}
 
     def test_an_end_id_waits_until_it_is_allowed(self, sampler):
         ids = [
-            draw(sampler, SamplingParams(), 1, torch.tensor([1.0, 3, 2]), {ENDING: [1]}, may_end).item()
+            sample(sampler, SamplingParams(), 1, torch.tensor([1.0, 3, 2]), {ENDING: [1]}, may_end).item()
             for may_end in (0, 1)
         ]
         assert ids == [2, 1]
 
     def test_presence_and_frequency_count_draws_and_not_the_prompt(self, sampler):
         logits, marks = torch.tensor([3.0, 2.5, 2, 1.9]), {3 * DRAWN: [0], DRAWN: [1], PROMPTED: [2]}
-        assert draw(sampler, SamplingParams(presence_penalty=0.9), 1, logits, marks).item() == 0
-        assert draw(sampler, SamplingParams(frequency_penalty=0.4), 1, logits, marks).item() == 1
-        assert draw(sampler, SamplingParams(presence_penalty=1.1), 1, logits, marks).item() == 2
+        assert sample(sampler, SamplingParams(presence_penalty=0.9), 1, logits, marks).item() == 0
+        assert sample(sampler, SamplingParams(frequency_penalty=0.4), 1, logits, marks).item() == 1
+        assert sample(sampler, SamplingParams(presence_penalty=1.1), 1, logits, marks).item() == 2
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])
 @pytest.mark.parametrize("vocab", [100, 5000])
 def test_the_kernel_ends_with_a_valid_id_whatever_the_logits(value, vocab):
-    assert 0 <= draw(sampling.launch, SamplingParams(1.0, 5, 0.5), 1, torch.full((vocab,), value), {}).item() < vocab
+    assert 0 <= sample(sampling.launch, SamplingParams(1.0, 5, 0.5), 1, torch.full((vocab,), value), {}).item() < vocab

@@ -13,8 +13,9 @@ from bench.support import models
 from runtime import InputError
 from runtime.kernels.ops import Ops
 from runtime.loading import weight_loader
+from runtime.loading.checkpoint import read_config
 from runtime.loading.presets import preset_config
-from runtime.models.config import CheckpointError, Config
+from runtime.models.config import CheckpointError
 from runtime.models.model import Model
 from runtime.models.weights import Weights
 from tests.loading import files
@@ -83,13 +84,13 @@ def test_a_load_accounts_for_its_time():
 
 
 def test_the_preset_is_the_published_config(hub_files):
-    published = Config.from_folder(hub_files)
+    published = read_config(hub_files)
     assert replace(preset_config("random:30b"), generation=published.generation) == published
 
 
 def test_the_published_config_asks_for_the_published_tensors(hub_files):
     weights = Weights(torch.device("meta"), torch.bfloat16)
-    Model(Config.from_folder(hub_files), weights, Ops())
+    Model(read_config(hub_files), weights, Ops())
     ours = Counter((re.sub(r"\d+(?=\.)", "N", name), str(list(to.shape))) for name, to in weights.destinations.items())
     published = Counter()
     for name, shape, count in re.findall(r"(\S+) (\[.*\]) x(\d+)", (hub_files / "tensors.txt").read_text()):

@@ -1,4 +1,4 @@
-"""What fits which card at the 30B shapes. Sizes are in MiB, as nvidia-smi gives them."""
+"""What fits which GPU at the 30B shapes. Sizes are in MiB, as nvidia-smi gives them."""
 
 import re
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 
 from bench.support import models
 from runtime import WontFitError, cli
-from runtime.doctor.fit import idle_card
+from runtime.doctor.fit import idle_gpu
 from runtime.engine.memory import GIB, Capacity, Footprint, Memory
 from runtime.kernels.packed import Scheme
 from runtime.loading import source as loading
@@ -19,21 +19,21 @@ FULL_SIZE = ModelSource.find("random:30b")
 
 
 @pytest.mark.parametrize(
-    ("card", "choices", "context"),
+    ("gpu", "choices", "context"),
     [
         (L40S, {"quantize": "fp8"}, 16_384),
         (RTX_5090, {"quantize": "int4"}, 24_576),
         (RTX_4090, {"quantize": "int4", "quantize_talker": "int4"}, 3072),
     ],
 )
-def test_quantising_fits_the_model_with_speech(card, choices, context):
-    plan = replace(FULL_SIZE, **choices).footprint(torch.bfloat16, Capacity(context)).plan(idle_card(card), fill=True)
+def test_quantising_fits_the_model_with_speech(gpu, choices, context):
+    plan = replace(FULL_SIZE, **choices).footprint(torch.bfloat16, Capacity(context)).plan(idle_gpu(gpu), fill=True)
     assert plan.cache_tokens >= context
-    assert plan.used + plan.reserve <= idle_card(card).free
+    assert plan.used + plan.reserve <= idle_gpu(gpu).free
 
 
 @pytest.mark.parametrize(
-    ("card", "scheme", "parts", "context"),
+    ("gpu", "scheme", "parts", "context"),
     [
         (L40S, Scheme("fp8", 128, torch.float32), ("thinker.", "talker.model."), 32_768),
         (RTX_5090, Scheme("int4", 32, torch.bfloat16), "thinker.", 16_384),
@@ -41,15 +41,15 @@ def test_quantising_fits_the_model_with_speech(card, choices, context):
     ],
     ids=["block FP8", "compressed-tensors", "AutoRound"],
 )
-def test_published_formats_fit_with_speech(card, scheme, parts, context):
+def test_published_formats_fit_with_speech(gpu, scheme, parts, context):
     needs = Footprint(
         FULL_SIZE.config, torch.bfloat16, Capacity(), lambda name, _: scheme if name.startswith(parts) else None
     )
-    assert needs.longest_context(idle_card(card)) >= context
+    assert needs.longest_context(idle_gpu(gpu)) >= context
 
 
 def test_a_load_that_cannot_fit_names_what_would(monkeypatch):
-    monkeypatch.setattr(loading, "memory_of", lambda device: idle_card(RTX_4090))
+    monkeypatch.setattr(loading, "memory_of", lambda device: idle_gpu(RTX_4090))
 
     def plan(context=65_536, **choices):
         return replace(FULL_SIZE, **choices).plan(torch.device("cpu"), torch.bfloat16, Capacity(context, 2))
@@ -63,7 +63,7 @@ def test_a_load_that_cannot_fit_names_what_would(monkeypatch):
         plan(context + 1024, quantize="int4", quantize_talker="int4")
 
 
-def test_the_doctor_answers_for_another_card(capsys):
+def test_the_doctor_answers_for_another_gpu(capsys):
     command = ["doctor", "--model", "random:30b", "--max-context", "8192", "--max-streams", "2", "--memory", str(L40S)]
     assert cli.main(command) == 1
     assert "max_context=8192, quantize='fp8'\n" in capsys.readouterr().out
@@ -75,13 +75,13 @@ def test_the_documented_command_fits_an_rtx_4090():
     assert cli.main([*command.split(), "--memory", str(RTX_4090)]) == 0
 
 
-def test_small_cards_keep_a_gibibyte_in_reserve():
+def test_small_gpus_keep_a_gibibyte_in_reserve():
     needs = FULL_SIZE.footprint(torch.bfloat16, Capacity())
-    assert needs.least(idle_card(L4), 1024).reserve == GIB
+    assert needs.least(idle_gpu(L4), 1024).reserve == GIB
 
 
 class TestAfterCapture:
-    """The card says how much is free once the graphs exist."""
+    """The GPU says how much is free once the graphs exist."""
 
     @pytest.fixture
     def leaving(self, monkeypatch):

@@ -32,7 +32,7 @@ def stand_in(paths, spoil=lambda logits, codes, sums: None):
 
 @pytest.fixture
 def paths(monkeypatch, caplog):
-    """On what passes for a card with Triton kernels and CuPy. The kernel is the faster for one and two streams."""
+    """On what passes for a GPU with Triton kernels and CuPy. The kernel is the faster for one and two streams."""
     paths, times = paths_of("small"), iter([1.5, 1.0, 1.5, 1.4, 1.5, 1.6])
     paths.plans = paths.mtp.plans([1, 2, 8, 16])
     caplog.set_level(logging.INFO)

@@ -80,7 +80,7 @@ void persistent_mtp(const Arguments& arguments) {
     for (int id = lane() * 8; id < kVocab; id += id % 8 < 7 ? 1 : 249) {
       score(scores, id, arguments.logits[i * kVocab + id], settings, book);
     }
-    const int code = Draw(scores)(settings);
+    const int code = Sampler(scores)(settings);
     if (lane() == 0) arguments.codes[stream * kBooks + book] = code;
   }
 }

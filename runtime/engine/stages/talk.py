@@ -94,5 +94,5 @@ class TalkerStage:
         codes = self.buffers.result_rows(rows, self.config.codebooks)
         first = self.ops.sample(logits, batch, codes[:, 0], 0, self.talker.books[0])
         assert first is not None
-        mtp_batch = batch._replace(settings=self.mtp_params, marks=None)
+        mtp_batch = batch._replace(params=self.mtp_params, marks=None)
         self.mtp_choice(Frame(state, first, mtp_batch, codes, self.last_frames))

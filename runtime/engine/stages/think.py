@@ -80,7 +80,7 @@ class ThinkerStage:
         """The decode rows share the pass. `on_tap` is called once the Talker's media rows are stored."""
         (batch, rotation), (tokens, media_rows, deep_rows) = self.inputs.read(prompt_rows, eager=eager)
         x = torch.where(media_rows[:, None] > 0, self.media[0].index_select(0, media_rows), self.thinker.embed(tokens))
-        last_rows = (batch.runs[:, 2] + batch.runs[:, 3] - 1).clamp_(min=0)
+        last_rows = (batch.chunks[:, 2] + batch.chunks[:, 3] - 1).clamp_(min=0)
         decode = self.kv_cache.decode_batch(self.buffers, decode_rows) if decode_rows else None
         if decode is not None:
             x = torch.cat((x, self.thinker.embed(self.last_tokens.index_select(0, decode[0].slots))))
