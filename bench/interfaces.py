@@ -28,8 +28,8 @@ from bench.support import media
 from bench.support.serving import serving
 from bench.workload import SAMPLE_RATE, Lengths
 from runtime import AudioChunk, Omni, Reply
+from runtime.encoding import pcm16
 from runtime.inputs.audio import Samples
-from runtime.server.encoding import pcm16
 
 SIZES = {"3.7 s": (3.7, Lengths(12, 20)), "37 s": (37.0, Lengths(120, 200))}
 

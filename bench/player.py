@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from runtime._core import PlaybackClock
 
 
 @dataclass
@@ -12,18 +14,25 @@ class Player:
     asked: float
     first_audio: float | None = None  # after `asked`
     first_packet: float = 0.0  # its length
-    speech: float = 0.0
     gaps: int = 0
-    silence: float = 0.0  # the gaps' lengths together
     dry_at: float = 0.0
+    _clock: PlaybackClock = field(default_factory=PlaybackClock)
+
+    @property
+    def speech(self) -> float:
+        return self._clock.received
+
+    @property
+    def silence(self) -> float:
+        """The gaps' lengths together."""
+        return self._clock.gaps
 
     def receive(self, now: float, seconds: float) -> None:
         if not seconds:
             return
         if self.first_audio is None:
-            self.first_audio, self.first_packet, self.dry_at = now - self.asked, seconds, now
-        if now > self.dry_at:
+            self.first_audio, self.first_packet = now - self.asked, seconds
+        elif now > self.dry_at:
             self.gaps += 1
-            self.silence += now - self.dry_at
-        self.dry_at = max(self.dry_at, now) + seconds
-        self.speech += seconds
+        self._clock.add(seconds, now)
+        self.dry_at = now + self._clock.in_hand(now)

@@ -8,13 +8,13 @@ import time
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor
 
 from runtime._core import EngineStats, Priority
-from runtime.engine import device as streams
+from runtime.engine.device import open_stream
 from runtime.engine.engine import Engine
 from runtime.engine.memory import Capacity, MemoryPlan, WontFitError, memory_of
 from runtime.errors import InputError
@@ -23,18 +23,18 @@ from runtime.features.events import Events
 from runtime.features.live.call import Call
 from runtime.features.output_processor import PreparedRequest
 from runtime.features.transcribe import transcriber
-from runtime.features.transcribe.transcript import Segment, Transcript
 from runtime.inputs.options import InputOptions, audio_output_enabled
 from runtime.inputs.prepare import Messages, Preparer
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.kernels.ops import TritonOps
 from runtime.kernels.packed import QuantKind
-from runtime.loading import source as loading
-from runtime.loading.source import DeviceLike, Kernels, Startup
+from runtime.keywords import CallOptions, ChatOptions, SpeakOptions, TranscribeOptions
+from runtime.loading.source import DeviceLike, Kernels, ModelSource, Startup, choose_device, choose_dtype, choose_ops
 from runtime.models.config import Config
 from runtime.models.model import Model
-from runtime.options import Options, check_names, split_options
-from runtime.types import Event, Reply, Usage
+from runtime.options import Options, split_options
+from runtime.types import Event, Reply, Segment, Transcript, Usage
+from runtime.validation import check_names
 
 # transformers' choices all compute the same attention, which our kernels do too.
 _ATTENTION = (None, "eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
@@ -46,8 +46,11 @@ class Omni:
     def __init__(
         self, model: Model, tokenizer: Tokenizer, capacity: Capacity, memory: MemoryPlan, startup: Startup
     ) -> None:
-        self.device, self.dtype, self.tokenizer, self.memory = model.device, model.dtype, tokenizer, memory
-        self._capacity, self.speech_only = capacity, model.speech_only
+        self.device, self.dtype = model.device, model.dtype
+        self.tokenizer = tokenizer
+        self.memory = memory
+        self.speech_only = model.speech_only
+        self._capacity = capacity
         self._start(model)
         self._fit_cache(model)
         self._preparer = Preparer(model.config, tokenizer, self._engine.context)
@@ -81,11 +84,11 @@ class Omni:
         if attn_implementation not in _ATTENTION:
             raise ValueError(f"attn_implementation={attn_implementation!r} is not supported")
         startup = Startup()
-        chosen_device = loading.choose_device(device, device_map)
-        chosen_dtype = loading.choose_dtype(dtype or torch_dtype, chosen_device)
-        ops = loading.choose_ops(kernels, chosen_device)
+        chosen_device = choose_device(device, device_map)
+        chosen_dtype = choose_dtype(dtype or torch_dtype, chosen_device)
+        ops = choose_ops(kernels, chosen_device)
         capacity = Capacity(max_context, max_streams, max_waiting, cache_tokens)
-        source = loading.ModelSource.find(
+        source = ModelSource.find(
             os.fspath(model),
             revision,
             quantize=quantize,
@@ -98,13 +101,15 @@ class Omni:
         if not enable_audio_output:
             source = source.without_speech()
         if speech_only:
-            source, capacity = source.only_speech(), replace(capacity, max_context=min(max_context, speak.CONTEXT))
-        memory, words = source.plan(chosen_device, chosen_dtype, capacity), source.tokenizer()
+            source = source.only_speech()
+            capacity = replace(capacity, max_context=min(max_context, speak.CONTEXT))
+        memory = source.plan(chosen_device, chosen_dtype, capacity)
+        loaded_tokenizer = source.tokenizer()
         startup.finished("plan and tokenizer")
-        return cls(source.load(chosen_device, chosen_dtype, ops, startup), words, capacity, memory, startup)
+        return cls(source.load(chosen_device, chosen_dtype, ops, startup), loaded_tokenizer, capacity, memory, startup)
 
     def _start(self, model: Model) -> None:
-        stream = streams.open_stream(model.device, fixed_shapes=isinstance(model.ops, TritonOps))
+        stream = open_stream(model.device, fixed_shapes=isinstance(model.ops, TritonOps))
         self.config: Config = model.config
         self._engine = Engine(model, self._capacity, self.memory.cache_tokens, stream)
         self._stop = weakref.finalize(self, self._engine.close)
@@ -156,32 +161,36 @@ class Omni:
         self._check_thinker()
         return generate.generate(self._engine, input_ids, arguments)
 
-    def chat(self, messages: Messages, **options: Any) -> Reply:
-        """The whole reply. See `Options` and `InputOptions` for the keyword arguments."""
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply:
+        """The whole reply."""
         request = self._prepare(messages, options)
         return chat.answer(
             self._engine.submit, replace(request, task=replace(request.task, priority=Priority.INTERACTIVE))
         ).reply()
 
-    def stream(self, messages: Messages, **options: Any) -> Events:
+    def stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> Events:
         """Text and audio as they are made, and last the Reply."""
         return chat.answer(self._engine.submit, self._prepare(messages, options))
 
-    async def astream(self, messages: Messages, **options: Any) -> AsyncGenerator[Event, None]:
+    async def astream(self, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncGenerator[Event, None]:
         """`stream` for an event loop. Media are decoded on another thread."""
         with chat.answer(self._engine.submit, await asyncio.to_thread(self._prepare, messages, options)) as events:
             async for event in events:
                 yield event
 
     def speak(
-        self, text: str | Iterable[str] | AsyncIterable[str], *, instruction: str = speak.INSTRUCTION, **options: Any
+        self,
+        text: str | Iterable[str] | AsyncIterable[str],
+        *,
+        instruction: str = speak.INSTRUCTION,
+        **options: Unpack[SpeakOptions],
     ) -> Events:
         """Say a string, or text that is still arriving, word for word. It returns at once, so event loops may call it.
 
         The Talker sees `instruction` as the user's turn. The options are those of `chat` that bear on speech.
         """
         began = time.monotonic()
-        check_names(options, speak.OPTIONS)
+        check_names(options, SpeakOptions)
         chosen = Options(**options)
         if chosen.speech(self.config) is None:
             raise InputError("speak needs a voice, and a model that has its Talker")
@@ -201,27 +210,27 @@ class Omni:
         max_segment_seconds: float = 30.0,
         progress: bool = True,
         on_segment: Callable[[Segment], object] | None = None,
-        **options: Any,
+        **options: Unpack[TranscribeOptions],
     ) -> Transcript:
         """A recording of any length, split at its pauses. The options are those of `chat`, and hold for each segment.
 
         `prompt` replaces Qwen's own. `on_segment` gets each segment in order; an error that it raises ends the work.
         """
         self._check_thinker()
-        check_names(options, transcriber.OPTIONS)
-        instruction = transcriber.instruction(language, translate_to, prompt)
+        check_names(options, TranscribeOptions)
+        instruction = transcriber.transcription_prompt(language, translate_to, prompt)
         job = transcriber.Transcriber(self._engine, self.tokenizer, instruction, *split_options(options))
         return job.run(audio, max_segment_seconds, progress, on_segment)
 
-    def live(self, **settings: Any) -> Call:
-        """A call: push microphone sound and camera frames, and read events. See `live.settings` and `Options`."""
+    def live(self, **settings: Unpack[CallOptions]) -> Call:
+        """A call: push microphone audio and camera frames, and read events."""
         self._check_thinker()
         return Call(self._engine, self.tokenizer, settings)
 
-    def count_tokens(self, messages: Messages, **options: Any) -> Usage:
+    def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> Usage:
         """What these messages would use, with no model run."""
         chosen, input_options = split_options(options)
-        return self._preparer.count(messages, input_options, tools=chosen.tools)
+        return self._preparer.count(messages, input_options, tools=chosen.given.get("tools"))
 
     def health(self) -> EngineStats:
         """Requests, slots and pages in use. Raises EngineError if the engine has failed or is closed."""
@@ -242,10 +251,10 @@ class Omni:
         if self.speech_only:
             raise InputError("this model was loaded with speech_only, so it can only speak given text")
 
-    def _prepare(self, messages: Messages, given: dict[str, Any]) -> PreparedRequest:
+    def _prepare(self, messages: Messages, given: ChatOptions) -> PreparedRequest:
         began = time.monotonic()
         self._check_thinker()
         options, input_options = split_options(given)
         options.speech(self.config)  # an unknown voice is refused before any media are decoded
-        prompt, usage = self._preparer.prepare(messages, input_options, tools=options.tools)
+        prompt, usage = self._preparer.prepare(messages, input_options, tools=options.given.get("tools"))
         return PreparedRequest(options.task(self.config, prompt), options, usage, self.tokenizer, began)

@@ -34,19 +34,19 @@ class EncoderOutput:
 
 @dataclass(frozen=True, eq=False)
 class VisualInput:
-    """A picture or a video's frames."""
+    """An image or a video's frames."""
 
-    # uint8 RGB [frames, height, width, 3], contiguous, with one frame for a picture,
+    # uint8 RGB [frames, height, width, 3], contiguous, with one frame for an image,
     # or the processor's normalised float patches [t * h * w, 3 * patch_frames * patch * patch].
     data: torch.Tensor
     grid: tuple[int, int, int]  # t, h, w in patches
     key: bytes
-    kept: EncoderOutput | None = None  # for a single step of the grid
+    encoded: EncoderOutput | None = None  # for a single step of the grid
 
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """Where a medium's encoder rows go. A video with sound has two spans, whose rows interleave."""
+    """Where a medium's encoder rows go. A video with audio has two spans, whose rows interleave."""
 
     medium: AudioInput | VisualInput
     rows: NDArray[np.int64]  # ascending indexes into the prompt, one for each encoder row
@@ -62,6 +62,8 @@ class Positions:
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """All that the engine needs of one conversation: its tokens, their positions, and the media still to encode."""
+
     token_ids: NDArray[np.int64]
     positions: Positions
     spans: tuple[Span, ...]  # in order of their first rows

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import html
 import json
 import os
 import wave
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
+
+from runtime.errors import InputError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "tool_calls", "length", "audio_length", "speech_cap"]
+TRANSCRIPT_FORMATS = ("text", "json", "srt", "vtt")
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,13 @@ class ItemUsage:
     height: int = 0
     fps: float = 0.0  # of the frames chosen
     audio_seconds: float = 0.0
-    interleave: tuple[int, ...] = ()  # of a video with sound: the lengths of its runs of video and audio tokens in turn
+    interleave: tuple[int, ...] = ()  # of a video with audio: the lengths of its runs of video and audio tokens in turn
 
 
 @dataclass(frozen=True)
 class Usage:
+    """The tokens that a request used, in all and for each medium."""
+
     prompt_tokens: int
     audio_tokens: int = 0
     image_tokens: int = 0
@@ -74,18 +80,24 @@ class Logprob:
 
 @dataclass(frozen=True)
 class TextDelta:
+    """The next piece of the answer's text."""
+
     text: str
     logprobs: tuple[Logprob, ...] = ()  # if asked for: of the tokens drawn since the last delta of either kind
 
 
 @dataclass(frozen=True)
 class ReasoningDelta:
+    """The next piece of the reasoning that comes before the answer. It is never spoken."""
+
     text: str
     logprobs: tuple[Logprob, ...] = ()
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A function that the model asks the caller to run."""
+
     id: str
     name: str
     arguments: dict[str, Any]
@@ -102,11 +114,15 @@ class ToolCall:
 
 @dataclass(frozen=True, eq=False)
 class AudioChunk:
+    """The next packet of speech: mono samples from -1 to 1, at 24 kHz."""
+
     samples: NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
 class Reply:
+    """A whole reply. It is the last event of a stream."""
+
     text: str  # the answer, without reasoning and well-formed tool calls
     token_ids: list[int]  # all that was drawn, those included
     audio: NDArray[np.float32] | None  # None when no voice was asked for
@@ -134,3 +150,143 @@ class Reply:
 
 
 Event = TextDelta | ReasoningDelta | ToolCall | AudioChunk | Reply
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The text of one stretch of a recording, with its times."""
+
+    start: float  # seconds into the recording
+    end: float
+    text: str
+    looped: bool = False  # the model ran on twice, so its text was cut and may be wrong
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """A recording's text, in timed segments."""
+
+    segments: tuple[Segment, ...]
+    seconds: float  # of the whole recording
+    usage: Usage  # of all requests together
+
+    @property
+    def text(self) -> str:
+        """A line for each segment."""
+        return "\n".join(segment.text for segment in self.segments)
+
+    def render(self, form: str = "text") -> str:
+        if form not in TRANSCRIPT_FORMATS:
+            raise InputError(f"unknown format {form!r}; choose from {', '.join(TRANSCRIPT_FORMATS)}")
+        if form == "text":
+            return f"{self.text}\n"
+        if form == "json":
+            document = {"text": self.text, "seconds": self.seconds, "segments": list(map(asdict, self.segments))}
+            return json.dumps(document, ensure_ascii=False, indent=2) + "\n"
+        if form == "srt":
+            cues = enumerate(self.segments, start=1)
+            return "".join(f"{number}\n{_cue(cue, ',', cue.text.replace('-->', '->'))}" for number, cue in cues)
+        return "WEBVTT\n\n" + "".join(_cue(cue, ".", html.escape(cue.text, quote=False)) for cue in self.segments)
+
+    def save(self, path: str | os.PathLike[str], form: str | None = None) -> None:
+        Path(path).write_text(self.render(form or _format_of(path)), encoding="utf-8")
+
+
+def _format_of(path: str | os.PathLike[str]) -> str:
+    suffix = Path(path).suffix[1:].lower()
+    return suffix if suffix in TRANSCRIPT_FORMATS else "text"
+
+
+def _cue(segment: Segment, point: str, text: str) -> str:
+    lines = "\n".join(line for line in text.splitlines() if line.strip())  # a blank line would end the cue
+    return f"{_clock(segment.start, point)} --> {_clock(segment.end, point)}\n{lines}\n\n"
+
+
+def _clock(seconds: float, point: str) -> str:
+    whole, milliseconds = divmod(round(seconds * 1000), 1000)
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{milliseconds:03}"
+
+
+@dataclass(frozen=True)
+class SpeechStarted:
+    """The user has begun a turn of a call."""
+
+    id: str  # that the turn will have in the history
+    seconds: float  # where its audio begins, in all that was pushed
+
+
+@dataclass(frozen=True)
+class SpeechStopped:
+    """The user's turn has ended."""
+
+    id: str
+    seconds: float  # where its audio is cut
+
+
+@dataclass(frozen=True, eq=False)
+class TurnCommitted:
+    """The user's turn is now in the call's history."""
+
+    id: str
+    pieces: list[NDArray[np.float32]] = field(repr=False)
+
+    @property
+    def samples(self) -> NDArray[np.float32]:
+        """Exactly what the model hears, at 16 kHz."""
+        import numpy as np
+
+        return np.concatenate(self.pieces)
+
+
+@dataclass(frozen=True)
+class TurnTranscribed:
+    """The text of a committed turn, in a call with `transcribe` on."""
+
+    id: str
+    transcript: Transcript
+
+
+@dataclass(frozen=True)
+class ReplyStarted:
+    """The reply's own events follow, up to a Reply, an Interrupted or a Failed."""
+
+    id: str
+    head_start: float  # seconds for which it had been worked on; the Reply's timings count from then
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """Stop playing this reply. Its Reply may have come already."""
+
+    id: str
+    seconds: float  # taken to have been heard
+    text: str  # what the history keeps
+    by_speech: bool
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A reply or a turn's transcript came to nothing. The call goes on."""
+
+    id: str
+    error: Exception
+
+
+@dataclass(frozen=True)
+class Trimmed:
+    """The oldest messages were dropped, so that the call fits its context."""
+
+    ids: tuple[str, ...]  # dropped from the history
+
+
+CallEvent = (
+    Event
+    | SpeechStarted
+    | SpeechStopped
+    | TurnCommitted
+    | TurnTranscribed
+    | ReplyStarted
+    | Interrupted
+    | Failed
+    | Trimmed
+)

@@ -6,10 +6,12 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args, get_type_hints
+
+from runtime.keywords import SpeakOptions
 
 if TYPE_CHECKING:
     from runtime.omni import Omni
@@ -19,11 +21,27 @@ DEFAULT_MODEL = "Qwen/Qwen3-Omni-30B-A3B-Instruct"
 _LOADING = ("revision", "device", "dtype", "kernels", "max_context", "max_streams", "max_waiting", "cache_tokens")
 WEIGHT_OPTIONS = ("quantize", "quantize_talker", "adapter", "tokenizer")
 MEDIA_OPTIONS = ("use_audio_in_video", "fps", "frame_sampling", "image_max_tokens", "video_max_tokens")
-SPEECH_OPTIONS = ("voice", "max_audio_seconds", "seed", "timeout")
 
 
 def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def add_options(group: argparse._ActionsContainer, options: type, *, besides: Iterable[str] = ()) -> None:
+    """A flag for each option in a class of `runtime.keywords`, with its type and help."""
+    for name, hint in get_type_hints(options, include_extras=True).items():
+        if name in besides:
+            continue
+        annotation, _, meaning = get_args(hint)
+        kinds, flag = get_args(annotation), f"--{name.replace('_', '-')}"
+        if bool in kinds:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
+        elif str in kinds:
+            group.add_argument(
+                flag, action="append" if Sequence[str] in kinds else "store", metavar="TEXT", help=meaning
+            )
+        else:
+            group.add_argument(flag, type=kinds[0], metavar="N", help=meaning)
 
 
 def add_model(parser: argparse.ArgumentParser, *, weights: bool = True) -> None:
@@ -72,7 +90,7 @@ def add_prompt(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--use-audio-in-video", action=argparse.BooleanOptionalAction, help="hear soundtracks (yes)")
     group.add_argument("--fps", type=float, help="video frames taken a second")
     group.add_argument("--frame-sampling", choices=("qwen", "vllm"))
-    group.add_argument("--image-max-tokens", type=int, metavar="N", help="of each picture")
+    group.add_argument("--image-max-tokens", type=int, metavar="N", help="of each image")
     group.add_argument("--video-max-tokens", type=int, metavar="N", help="of each pair of frames")
 
 
@@ -99,9 +117,7 @@ def add_speech(parser: argparse.ArgumentParser, *, out: str | None) -> None:
     shown = out or "no speech without it"
     group.add_argument("--out", type=writable, default=out, metavar="FILE", help=f"WAV file to write ({shown})")
     group.add_argument("--voice", help="ethan, chelsie or aiden (ethan)")
-    group.add_argument("--max-audio-seconds", type=float, metavar="SECONDS")
-    parser.add_argument("--seed", type=int, help="makes a run repeat")
-    parser.add_argument("--timeout", type=float, metavar="SECONDS")
+    add_options(group, SpeakOptions, besides=["voice"])
 
 
 # The model takes a while to load, so a mistyped path is caught first.

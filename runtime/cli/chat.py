@@ -1,4 +1,4 @@
-"""Ask about text, audio, pictures and video. With no prompt, hold a conversation."""
+"""Ask about text, audio, images and video. With no prompt, hold a conversation."""
 
 from __future__ import annotations
 
@@ -11,20 +11,12 @@ from typing import TYPE_CHECKING, Any
 from runtime.cli import arguments as shared
 from runtime.cli.summary import conclude
 from runtime.errors import InputError
+from runtime.keywords import SpeakOptions, TextOptions
 from runtime.types import ReasoningDelta, Reply, TextDelta, ToolCall
 
 if TYPE_CHECKING:
     from runtime.omni import Omni
 
-_SAMPLING = {
-    "max_tokens": int,
-    "temperature": float,
-    "top_p": float,
-    "top_k": int,
-    "repetition_penalty": float,
-    "presence_penalty": float,
-    "frequency_penalty": float,
-}
 _HELP = "/audio FILE, /image FILE and /video FILE add to your next message; /reset forgets all; /exit or Ctrl-D leaves."
 
 
@@ -32,9 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_prompt(parser)
     shared.add_speech(parser, out=None)
     group = parser.add_argument_group("sampling", "The defaults are the checkpoint's.")
-    for name, kind in _SAMPLING.items():
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N")
-    group.add_argument("--stop", action="append", metavar="TEXT", help="end the reply before this; may repeat")
+    shared.add_options(group, TextOptions, besides=SpeakOptions.__annotations__)
     parser.add_argument("--tools", type=_tools, metavar="FILE", help="a JSON list in OpenAI's form; calls are printed")
     shared.add_model(parser)
 
@@ -60,7 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _answer(omni: Omni, messages: list[dict[str, Any]], arguments: argparse.Namespace) -> Reply:
-    options = shared.given(arguments, (*_SAMPLING, "stop", "tools", *shared.SPEECH_OPTIONS, *shared.MEDIA_OPTIONS))
+    names = *TextOptions.__annotations__, *SpeakOptions.__annotations__, *shared.MEDIA_OPTIONS, "tools"
+    options = shared.given(arguments, names)
     reasoning = False
     with omni.stream(messages, **options) as events:
         while not isinstance(event := next(events), Reply):
@@ -68,7 +59,8 @@ def _answer(omni: Omni, messages: list[dict[str, Any]], arguments: argparse.Name
                 reasoning = True
                 print(event.text, end="", file=sys.stderr, flush=True)
             elif isinstance(event, TextDelta):
-                print("\n\n" * reasoning, end="", file=sys.stderr)
+                if reasoning:
+                    print("\n", file=sys.stderr)
                 reasoning = False
                 print(event.text, end="", flush=True)
             elif isinstance(event, ToolCall):
@@ -87,7 +79,7 @@ def _converse(omni: Omni, arguments: argparse.Namespace) -> None:
     media: list[dict[str, Any]] = []
     while True:
         try:
-            line = input("> " * at_terminal).strip()
+            line = input("> " if at_terminal else "").strip()
         except EOFError:
             return
         command, _, rest = line.partition(" ")

@@ -1,4 +1,4 @@
-"""Show what fits this card, and check media, kernels and graphs. Downloads no weights."""
+"""Show what fits this GPU, and check media, kernels and graphs. Downloads no weights."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from runtime.cli import arguments as shared
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tune", action="store_true", help="measure launch settings on this card and keep the best")
+    parser.add_argument("--tune", action="store_true", help="measure launch settings on this GPU and keep the best")
     parser.add_argument("--only", default="", metavar="TEXT", help="just the kernel cases whose names hold this")
-    parser.add_argument("--memory", type=int, metavar="MIB", help="only show what fits another card, of this size")
+    parser.add_argument("--memory", type=int, metavar="MIB", help="only show what fits another GPU, of this size")
     shared.add_model(parser)
 
 
@@ -19,13 +19,12 @@ def run(arguments: argparse.Namespace) -> int:
     from runtime.doctor.catalogue import catalogue
     from runtime.engine.memory import Capacity
     from runtime.kernels.ops import TritonOps
-    from runtime.loading import source as loading
+    from runtime.loading.source import ModelSource, choose_device, choose_dtype, choose_ops
 
-    device = loading.choose_device(arguments.device)
-    dtype, ops = loading.choose_dtype(arguments.dtype, device), loading.choose_ops(arguments.kernels or "auto", device)
-    source = loading.ModelSource.find(
-        arguments.model, arguments.revision, **shared.given(arguments, shared.WEIGHT_OPTIONS)
-    )
+    device = choose_device(arguments.device)
+    dtype = choose_dtype(arguments.dtype, device)
+    ops = choose_ops(arguments.kernels or "auto", device)
+    source = ModelSource.find(arguments.model, arguments.revision, **shared.given(arguments, shared.WEIGHT_OPTIONS))
     capacity = Capacity(**shared.given(arguments, Capacity.__dataclass_fields__))
     if arguments.memory is not None:
         return int(not fit.show_for_card(source, capacity, arguments.memory))

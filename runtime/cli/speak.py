@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from runtime.cli import arguments as shared
 from runtime.cli.summary import conclude
+from runtime.keywords import SpeakOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     with shared.load_model(arguments, speech_only=True, max_streams=2) as omni:
         text = _arriving() if arguments.text == "-" else arguments.text
-        conclude(omni.speak(text, **shared.given(arguments, shared.SPEECH_OPTIONS)).reply(), arguments.out)
+        conclude(omni.speak(text, **shared.given(arguments, SpeakOptions.__annotations__)).reply(), arguments.out)
 
 
 def _arriving() -> Iterator[str]:

@@ -21,10 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
     from runtime.inputs.report import describe
     from runtime.loading.source import ModelSource
 
-    source, capacity = (
-        ModelSource.find(arguments.model, arguments.revision),
-        Capacity(**shared.given(arguments, ["max_context"])),
-    )
+    source = ModelSource.find(arguments.model, arguments.revision)
+    capacity = Capacity(**shared.given(arguments, ["max_context"]))
     messages = [*shared.opening_messages(arguments), shared.user_message(arguments.media, shared.text_of(arguments))]
     options = InputOptions(**shared.given(arguments, shared.MEDIA_OPTIONS))
     print(describe(Preparer(source.config, source.tokenizer(), capacity.max_context).count(messages, options)))

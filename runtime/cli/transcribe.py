@@ -8,7 +8,7 @@ import time
 import warnings
 
 from runtime.cli import arguments as shared
-from runtime.features.transcribe.transcript import FORMATS
+from runtime.types import TRANSCRIPT_FORMATS
 
 _OPTIONS = ("language", "translate_to", "prompt", "max_segment_seconds")
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--translate-to", metavar="LANGUAGE")
     parser.add_argument("--prompt", metavar="TEXT", help="replaces the instruction that each segment gets")
     parser.add_argument("--max-segment-seconds", type=float, metavar="SECONDS")
-    parser.add_argument("--format", choices=FORMATS, help="(that of --out's suffix, or text)")
+    parser.add_argument("--format", choices=TRANSCRIPT_FORMATS, help="(that of --out's suffix, or text)")
     parser.add_argument("--out", type=shared.writable, metavar="FILE", help="(standard output)")
     shared.add_model(parser)
 

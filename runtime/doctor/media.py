@@ -1,4 +1,4 @@
-"""Checks that the installed libraries write and read sound, pictures and video, by the runtime's own paths."""
+"""Checks that the installed libraries write and read audio, images and video, by the runtime's own paths."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def check_media() -> bool:
     checks: dict[str, Callable[[], None]] = {
         f"speech as {name}": partial(_check_speech, name) for name in ("wav", "mp3", "opus", "aac", "flac")
     }
-    checks["JPEG picture"] = _check_picture
+    checks["JPEG picture"] = _check_image
     checks["H.264 video with sound"] = _check_video
     failures = 0
     for name, check in checks.items():
@@ -35,12 +35,12 @@ def check_media() -> bool:
 
 
 def _check_speech(name: str) -> None:
-    from runtime.server.encoding import SAMPLE_RATE, encode
+    from runtime.encoding import SAMPLE_RATE, encode_audio
 
-    _expect_tone(encode(_tone(SAMPLE_RATE), name))
+    _expect_tone(encode_audio(_tone(SAMPLE_RATE), name))
 
 
-def _check_picture() -> None:
+def _check_image() -> None:
     from PIL import Image
 
     from runtime.inputs.images import ImageFile
@@ -78,14 +78,14 @@ def _video_file() -> bytes:
 
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as container:
-        pictures = container.add_stream("libx264", len(_GREYS), width=_SIDE, height=_SIDE)
+        video = container.add_stream("libx264", len(_GREYS), width=_SIDE, height=_SIDE)
         soundtrack = container.add_stream("aac", _RATE, layout="mono")
-        assert isinstance(pictures, av.VideoStream)
+        assert isinstance(video, av.VideoStream)
         for grey in _GREYS:
-            container.mux(pictures.encode(av.VideoFrame.from_ndarray(_flat(grey), "rgb24")))
-        sound = av.AudioFrame.from_ndarray(_tone(_RATE)[None], "fltp", "mono")
-        sound.sample_rate, sound.pts = _RATE, 0
-        container.mux([*pictures.encode(None), *soundtrack.encode(sound), *soundtrack.encode(None)])
+            container.mux(video.encode(av.VideoFrame.from_ndarray(_flat(grey), "rgb24")))
+        audio = av.AudioFrame.from_ndarray(_tone(_RATE)[None], "fltp", "mono")
+        audio.sample_rate, audio.pts = _RATE, 0
+        container.mux([*video.encode(None), *soundtrack.encode(audio), *soundtrack.encode(None)])
     return file.getvalue()
 
 

@@ -14,6 +14,16 @@ from runtime.engine.request import Task
 from runtime.errors import EngineError
 
 
+def until_readable(descriptor: int) -> None:
+    watcher = select.poll()
+    watcher.register(descriptor, select.POLLIN)
+    watcher.poll()
+
+
+def join_packets(packets: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+    return np.concatenate([np.zeros(0, np.float32), *packets])
+
+
 @dataclass(frozen=True)
 class RequestOutput:
     """All that a finished request produced."""
@@ -35,20 +45,18 @@ class RequestHandle:
     check_engine: Callable[[], None]
 
     def wait(self) -> OutputBatch:
-        watcher = select.poll()
-        watcher.register(self.output, select.POLLIN)
-        watcher.poll()
+        until_readable(self.output.fileno())
         return self.output.take()
 
     def outcome(self) -> RequestOutput:
-        tokens, packets = [], [np.zeros(0, np.float32)]
+        tokens, packets = [], []
         while True:
             outputs = self.wait()
             tokens += outputs.tokens
             packets += outputs.packets
             if outputs.summary is not None:
                 self.check(outputs.summary)
-                return RequestOutput(tokens, np.concatenate(packets), outputs.summary)
+                return RequestOutput(tokens, join_packets(packets), outputs.summary)
 
     def check(self, summary: RequestSummary) -> None:
         """Raises if the request did not run to its end."""

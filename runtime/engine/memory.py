@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import psutil
 import torch
@@ -17,6 +17,7 @@ from runtime.kernels.ops import Ops
 from runtime.models.config import Config
 from runtime.models.model import Model
 from runtime.models.weights import Schemes, Weights
+from runtime.validation import at_least, check_fields
 
 GIB = 1 << 30
 _RESERVED_SHARE = 48  # one part in this many
@@ -34,21 +35,13 @@ class WontFitError(MemoryError):
 class Capacity:
     """How much the engine is to hold at once, as the user asks for it."""
 
-    max_context: int = 65_536
-    max_streams: int = 64
-    max_waiting: int = 256
-    cache_tokens: int | None = None  # of each page pool; None takes what memory allows
+    max_context: Annotated[int, at_least(PAGE_SIZE)] = 65_536
+    max_streams: Annotated[int, at_least(1)] = 64
+    max_waiting: Annotated[int, at_least(0)] = 256
+    cache_tokens: Annotated[int | None, at_least(PAGE_SIZE)] = None  # of each page pool; None takes what memory allows
 
     def __post_init__(self) -> None:
-        for name, least in {
-            "max_context": PAGE_SIZE,
-            "max_streams": 1,
-            "max_waiting": 0,
-            "cache_tokens": PAGE_SIZE,
-        }.items():
-            value = getattr(self, name)
-            if not (isinstance(value, int) and value >= least) and (name, value) != ("cache_tokens", None):
-                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        check_fields(self, ValueError)
 
 
 class Memory(NamedTuple):

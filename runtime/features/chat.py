@@ -1,7 +1,7 @@
 """Starts a reply, and settles who hands the Thinker's text to the Talker.
 
-As a rule the core does, and the caller's own thread reads the news. When the host must see the text first, a thread of
-the request's own reads it, so that speech never waits for the caller, and a filter has another, so that it may block.
+As a rule the core does, and the caller's own thread reads the outputs. With stop strings, tools or a filter the host
+must see the text first. The request then gets a thread to read it, so that speech never waits for the caller.
 """
 
 from __future__ import annotations
@@ -12,41 +12,43 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from runtime._core import TextFeed
-from runtime.engine.handle import RequestHandle
+from runtime.engine.handle import RequestHandle, until_readable
 from runtime.engine.request import Task
 from runtime.errors import BusyError, EngineError
-from runtime.features.events import EventBatch, Events, EventSource, wait
+from runtime.features.events import EventBatch, Events, EventSource
 from runtime.features.output_processor import Listener, OutputProcessor, PreparedRequest
 from runtime.features.parser import Piece, PieceKind, may_reason
 from runtime.features.relay import Relay
 from runtime.features.words import words
 from runtime.inputs.tokenizer import Tokenizer
-from runtime.options import SpeechFilter
+from runtime.keywords import SpeechFilter
 
 Submit = Callable[[Task], RequestHandle]
 
 
 def answer(submit: Submit, request: PreparedRequest) -> Events:
     options, spoken = request.options, request.task.speech is not None
-    if options.stops or (spoken and (options.tools or options.speech_filter)):
-        return Events(_watched(submit, request))
-    return Events(_Through(submit, request) if spoken else OutputProcessor(submit(request.task), request))
+    if options.stops or (spoken and (options.given.get("tools") or options.given.get("speech_filter"))):
+        return Events(_read_on_thread(submit, request))
+    return Events(_DirectFeed(submit, request) if spoken else OutputProcessor(submit(request.task), request))
 
 
-def _watched(submit: Submit, request: PreparedRequest) -> Relay:
-    task, relay, speech_filter = request.task, Relay(), request.options.speech_filter
+def _read_on_thread(submit: Submit, request: PreparedRequest) -> Relay:
+    task, speech_filter = request.task, request.options.given.get("speech_filter")
+    relay = Relay()
     handle = relay.own(submit(replace(task, speech=task.speech and replace(task.speech, feed=TextFeed.HOST))))
     listener: Listener | None = None
     if speech_filter:
-        listener = _Filtered(handle, request.tokenizer, speech_filter, relay)
+        listener = _FilteredFeed(handle, request.tokenizer, speech_filter, relay)
     elif task.speech:
-        listener = _Verbatim(handle, request.tokenizer)
-    reading = OutputProcessor(handle, request, listener)
+        listener = _VerbatimFeed(handle, request.tokenizer)
+    processor = OutputProcessor(handle, request, listener)
 
     def pump() -> None:
         try:
-            while not reading.over:
-                relay.post(wait(reading))
+            while not processor.over:
+                until_readable(processor.fileno())
+                relay.post(*processor.take())
         finally:
             if listener:  # a filter may still be waiting for text
                 listener([], "", [], True)
@@ -55,8 +57,11 @@ def _watched(submit: Submit, request: PreparedRequest) -> Relay:
     return relay
 
 
-class _Through:
-    """Tokens go straight to the Talker. A reply that opens with reasoning starts again, watched and unheard."""
+class _DirectFeed:
+    """The core feeds the Thinker's tokens straight to the Talker.
+
+    Reasoning must not be spoken, so a reply that opens with it is cancelled and submitted again, fed by the host.
+    """
 
     def __init__(self, submit: Submit, request: PreparedRequest) -> None:
         self._submit, self._request = submit, request
@@ -78,7 +83,7 @@ class _Through:
         self._first.cancel()
         if self._first.over:  # and so has left its place to the second attempt
             try:
-                self._source = _watched(self._submit, self._request)
+                self._source = _read_on_thread(self._submit, self._request)
             except (BusyError, EngineError) as error:
                 return [error]
             if self._cancelled:
@@ -90,8 +95,8 @@ class _Through:
         self._source.cancel()
 
 
-class _Verbatim:
-    """Says the answer in the Thinker's own tokens. One that is only partly answer is encoded again."""
+class _VerbatimFeed:
+    """Feeds the Talker the answer in the Thinker's own tokens. A token that is only partly answer is encoded again."""
 
     def __init__(self, handle: RequestHandle, tokenizer: Tokenizer) -> None:
         self._handle, self._tokenizer = handle, tokenizer
@@ -114,8 +119,8 @@ class _Verbatim:
             self._handle.say(said, close=last)
 
 
-class _Filtered:
-    """Says what the caller's filter makes of the answer."""
+class _FilteredFeed:
+    """Feeds the Talker what the caller's `speech_filter` makes of the answer. The filter has a thread of its own."""
 
     def __init__(self, handle: RequestHandle, tokenizer: Tokenizer, speech_filter: SpeechFilter, relay: Relay) -> None:
         self._answer: queue.SimpleQueue[str | None] = queue.SimpleQueue()

@@ -1,16 +1,18 @@
-"""A request's events, for a thread or for an event loop."""
+"""The event queue, and a request's events, for a thread or for an event loop."""
 
 from __future__ import annotations
 
+import abc
 import asyncio
 import contextlib
 import os
-import select
+import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Generic, Protocol, Self, TypeVar
 
+from runtime.engine.handle import until_readable
 from runtime.errors import EngineError
 from runtime.types import Event, Reply
 
@@ -20,6 +22,8 @@ T = TypeVar("T")
 
 
 class EventSource(Protocol):
+    """Where `Events` gets a request's events. `take` never waits, and a Reply or an error is the last that it gives."""
+
     def fileno(self) -> int:
         """Readable when `take` may have something, and soon after `cancel`."""
 
@@ -28,72 +32,103 @@ class EventSource(Protocol):
     def cancel(self) -> None: ...
 
 
-class Mailbox(Generic[T]):
-    """Any thread may post. The descriptor is readable when `take` may have something."""
+class EventReader(abc.ABC, Generic[T]):
+    """Plain and asynchronous iteration over events, for one reader. It waits on a descriptor, and ends once closed."""
 
     def __init__(self) -> None:
-        self._posted: deque[T] = deque()
-        self._descriptor = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False  # threads may post until the very end
+        self.closed = False
+        self._ready: deque[T | BaseException] = deque()
+        self._lock = threading.Lock()
 
-    def post(self, batch: Iterable[T]) -> None:
-        self._posted += batch
-        os.eventfd_write(self._descriptor, 1)
-
+    @abc.abstractmethod
     def fileno(self) -> int:
-        return self._descriptor
+        """Readable when there may be new events, and after `close`."""
 
-    def take(self) -> list[T]:
-        with contextlib.suppress(BlockingIOError):
-            os.eventfd_read(self._descriptor)
-        return [self._posted.popleft() for _ in range(len(self._posted))]
-
-
-def until_readable(descriptor: int) -> None:
-    watcher = select.poll()
-    watcher.register(descriptor, select.POLLIN)
-    watcher.poll()
-
-
-async def readable(descriptor: int) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(descriptor, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(descriptor)
-
-
-def wait(source: EventSource) -> EventBatch:
-    until_readable(source.fileno())
-    return source.take()
-
-
-class Events:
-    """An iterator, plain or asynchronous, that ends with the Reply. Closing or dropping it cancels the request."""
-
-    def __init__(self, source: EventSource) -> None:
-        self._source = source
-        self._ready: deque[Event | BaseException] = deque()
-        self._over = False
-        self._cancel = weakref.finalize(self, source.cancel)  # unlike __del__, this keeps the source whole until then
+    @abc.abstractmethod
+    def _collect(self) -> None:
+        """Make the new events ready, and the descriptor unreadable."""
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Event:
-        while not (self._ready or self._over):
-            self._ready += wait(self._source)
-        return self._pop(StopIteration)
+    def __next__(self) -> T:
+        while (event := self._pop()) is None:
+            if self.closed:
+                raise StopIteration
+            until_readable(self.fileno())
+            self._collect()
+        return event
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Event:
-        while not (self._ready or self._over):
-            await readable(self._source.fileno())
-            self._ready += self._source.take()
-        return self._pop(StopAsyncIteration)
+    async def __anext__(self) -> T:
+        while (event := self._pop()) is None:
+            if self.closed:
+                raise StopAsyncIteration
+            await _readable(self.fileno())
+            self._collect()
+        return event
+
+    def _pop(self) -> T | None:
+        with self._lock:
+            event = self._ready.popleft() if self._ready and not self.closed else None
+        if isinstance(event, BaseException):
+            raise event
+        return event
+
+
+class EventQueue(EventReader[T]):
+    """Events that any thread may post. The reader iterates, or waits on `fileno` and calls `poll` or `take`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._descriptor = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False  # threads may post until the very end
+
+    def post(self, *events: T | BaseException) -> None:
+        """With no events, it only wakes the reader."""
+        with self._lock:
+            self._ready += events
+        os.eventfd_write(self._descriptor, 1)
+
+    def withdraw(self, unwanted: Callable[[object], bool]) -> None:
+        with self._lock:
+            self._ready = deque(event for event in self._ready if not unwanted(event))
+
+    def close(self) -> None:
+        self.closed = True
+        self.post()
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def poll(self) -> T | None:
+        """The next event, without waiting. Call it until there is none before waiting on the descriptor."""
+        self._collect()
+        return self._pop()
+
+    def take(self) -> list[T | BaseException]:
+        """All that has been posted, without waiting."""
+        self._collect()
+        with self._lock:
+            return [self._ready.popleft() for _ in range(len(self._ready))]
+
+    def _collect(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._descriptor)
+
+
+class Events(EventReader[Event]):
+    """An iterator, plain or asynchronous, that ends with the Reply. Closing or dropping it cancels the request."""
+
+    def __init__(self, source: EventSource) -> None:
+        super().__init__()
+        self._source = source
+        self._cancel = weakref.finalize(self, source.cancel)  # unlike __del__, this keeps the source whole until then
+
+    def fileno(self) -> int:
+        return self._source.fileno()
 
     def reply(self) -> Reply:
         """Wait for the end, passing over the events before it."""
@@ -105,7 +140,7 @@ class Events:
 
     def close(self) -> None:
         """Any thread may call this; a reader that is waiting then stops."""
-        self._over = True
+        self.closed = True
         self._cancel()
 
     def __enter__(self) -> Self:
@@ -114,12 +149,24 @@ class Events:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _pop(self, end: type[Exception]) -> Event:
-        if self._over:
-            raise end
-        event = self._ready.popleft()
-        if isinstance(event, Reply | BaseException):
+    def _collect(self) -> None:
+        self._ready += self._source.take()
+
+    def _pop(self) -> Event | None:
+        try:
+            event = super()._pop()
+        except BaseException:
             self.close()
-        if isinstance(event, BaseException):
-            raise event
+            raise
+        if isinstance(event, Reply):
+            self.close()
         return event
+
+
+async def _readable(descriptor: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)

@@ -19,11 +19,12 @@ from runtime.engine.request import SpeechTask, Task, TextTask
 from runtime.errors import InputError
 from runtime.inputs.processed import prompts_from_tensors
 from runtime.kernels.sampling import SamplingParams
+from runtime.keywords import ReplyOptions, TransformersSampling
 from runtime.models.config import Config
-from runtime.options import DEFAULT_VOICE, TALKER_SAMPLING, check_range, checkpoint_sampling, find_voice, sampling_with
+from runtime.options import DEFAULT_VOICE, TALKER_SAMPLING, checkpoint_sampling, find_voice, sampling_with
+from runtime.validation import rules_of
 
 _TENSORS = set(inspect.signature(prompts_from_tensors).parameters) - {"config"}
-_SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty")
 # Settings that change nothing here, with the values for which that is true.
 _HARMLESS = {"num_beams": (1,), "num_return_sequences": (1,), "use_cache": (True, False)}
 
@@ -49,7 +50,7 @@ class _Arguments:
             if (value := self._given.pop(prefix + name, None)) is not None:
                 default = value
                 if rule:
-                    check_range(prefix + name, value, rule)
+                    rules_of(ReplyOptions)[rule].check(prefix + name, value)
                 if name in _HARMLESS and value not in _HARMLESS[name]:
                     raise InputError(f"{prefix}{name}={value!r} is not supported")
         return default
@@ -59,7 +60,9 @@ class _Arguments:
             self.take(name)
         # A greedy checkpoint that is told to sample gets transformers' own defaults.
         base = defaults if defaults.temperature else defaults._replace(temperature=1.0, top_k=50)
-        settings = sampling_with(base, **{name: self.take(name, rule=name) for name in _SAMPLING})
+        settings = sampling_with(
+            base, **{name: self.take(name, rule=name) for name in TransformersSampling.__annotations__}
+        )
         return settings if self.take("do_sample", defaults.temperature > 0) else settings._replace(temperature=0.0)
 
 

@@ -1,4 +1,4 @@
-"""One handle's news as events, and at the end its Reply."""
+"""Turns one request's outputs into events, and at the end its Reply."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime._core import TOP_SCORES, Ending, RequestSummary
-from runtime.engine.handle import RequestHandle
+from runtime.engine.handle import RequestHandle, join_packets
 from runtime.engine.request import Task
 from runtime.errors import EngineError
 from runtime.features.events import EventBatch
@@ -33,6 +33,8 @@ Listener = Callable[[list[int], str, list[Piece], bool], None]
 
 @dataclass(frozen=True)
 class PreparedRequest:
+    """A task that is ready to submit, with what is needed to turn its outputs into a Reply."""
+
     task: Task
     options: Options
     usage: Usage
@@ -51,6 +53,8 @@ class PreparedRequest:
 
 
 class OutputProcessor:
+    """Detokenises and parses one request's outputs into events, on the thread that calls `take`."""
+
     def __init__(self, handle: RequestHandle, request: PreparedRequest, listener: Listener | None = None) -> None:
         self.tokens: list[int] = []
         self.over = False
@@ -58,7 +62,7 @@ class OutputProcessor:
         self._ends = request.task.text.end_tokens if request.task.text else ()
         self._decoder = request.tokenizer.stream()
         opened = request.tokenizer.decode(request.task.prompt.token_ids[-16:]).rstrip().endswith(THINK)
-        self._parser = Parser(request.options.stops, tools=bool(request.options.tools), reasoning=opened)
+        self._parser = Parser(request.options.stops, tools=bool(request.options.given.get("tools")), reasoning=opened)
         self._text_over = False
         self._logprobs: list[Logprob] = []
         self._logprobs_given = 0
@@ -107,14 +111,17 @@ class OutputProcessor:
             if isinstance(kind, ToolCall):
                 batch.append(kind)
                 continue
-            logprobs, self._logprobs_given = tuple(self._logprobs[self._logprobs_given :]), len(self._logprobs)
-            batch.append((ReasoningDelta if kind else TextDelta)("".join(piece.text for piece in run), logprobs))
+            logprobs = tuple(self._logprobs[self._logprobs_given :])
+            self._logprobs_given = len(self._logprobs)
+            delta = ReasoningDelta if kind else TextDelta
+            batch.append(delta("".join(piece.text for piece in run), logprobs))
         return batch
 
     def _logprob(self, words: NDArray[np.int32]) -> Logprob:
         """`words` are the token, its score, the best ids and their scores."""
-        ids, scores, piece = words.tolist(), words.view(np.float32).tolist(), self._request.tokenizer.piece
-        places = range(2, 2 + (self._request.options.logprobs or 0))
+        ids, scores = words.tolist(), words.view(np.float32).tolist()
+        piece = self._request.tokenizer.piece
+        places = range(2, 2 + (self._request.options.given.get("logprobs") or 0))
         top = tuple(Logprob(ids[place], piece(ids[place]), scores[place + TOP_SCORES]) for place in places)
         return Logprob(ids[0], piece(ids[0]), scores[1], top)
 
@@ -135,16 +142,12 @@ class OutputProcessor:
         return Reply(
             text="".join(event.text for event in given if isinstance(event, TextDelta)),
             token_ids=self.tokens,
-            audio=join(packets) if request.task.speech else None,
+            audio=join_packets(packets) if request.task.speech else None,
             sample_rate=Code2WavConfig.sample_rate,
             finish_reason="tool_calls" if calls and reason != "length" else reason,
             usage=replace(request.usage, cached_tokens=summary.cached_tokens, completion_tokens=len(self.tokens)),
             timings=request.timings(self._handle, summary),
             reasoning="".join(event.text for event in given if isinstance(event, ReasoningDelta)),
             tool_calls=calls,
-            logprobs=None if request.options.logprobs is None else tuple(self._logprobs),
+            logprobs=None if request.options.given.get("logprobs") is None else tuple(self._logprobs),
         )
-
-
-def join(packets: list[NDArray[np.float32]]) -> NDArray[np.float32]:
-    return np.concatenate([np.zeros(0, np.float32), *packets])

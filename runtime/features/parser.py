@@ -15,6 +15,8 @@ CALL, CALL_END = "<tool_call>", "</tool_call>"
 
 
 class PieceKind(enum.Enum):
+    """What a stretch of a reply's text is."""
+
     ANSWER = enum.auto()  # the only kind that is spoken
     REASONING = enum.auto()
     CALL = enum.auto()
@@ -22,6 +24,8 @@ class PieceKind(enum.Enum):
 
 
 class Piece(NamedTuple):
+    """A stretch of a reply's text, all of one kind."""
+
     kind: PieceKind
     text: str
     call: ToolCall | None = None  # None for a call that is malformed
@@ -33,13 +37,19 @@ def may_reason(opening: str) -> bool:
 
 
 class Parser:
-    """The pieces that it gives are, end to end, exactly the text that it was given."""
+    """Splits streamed text into answer, reasoning and tool calls, and finds stop strings.
+
+    Text that could still become a tag is held back. The pieces, joined, are exactly the text that was pushed.
+    """
 
     def __init__(self, stops: Sequence[str], *, tools: bool, reasoning: bool) -> None:
         """`reasoning` says that the prompt has opened the block already."""
         self.stopped = False
-        self._markers = [*stops, *[CALL] * tools]
-        self._tools, self._held, self._searched = tools, "", 0
+        self._markers = [*stops, CALL] if tools else list(stops)
+        self._stops = stops
+        self._tools = tools
+        self._held = ""
+        self._searched = 0
         self._state = self._before_reasoning if reasoning else self._opening
         self._after_call = False
 
@@ -91,7 +101,7 @@ class Parser:
         found = [(at + len(marker), at, marker) for marker in self._markers if (at := held.find(marker)) >= 0]
         if found:
             _, at, marker = min(found)
-            self.stopped = marker != CALL or self._markers.count(CALL) > self._tools
+            self.stopped = marker != CALL or CALL in self._stops
             yield self._take(PieceKind.ANSWER, at if self.stopped else len(held[:at].rstrip()))
             self._state = self._past_stop if self.stopped else self._call
         elif last:
@@ -99,19 +109,22 @@ class Parser:
         else:
             sure = held[: _open_end(held, self._markers)]
             sure = sure.rstrip() if self._tools else sure  # the space before a call belongs to the call
-            self._after_call &= not sure
+            self._after_call = self._after_call and not sure
             yield self._take(PieceKind.ANSWER, len(sure))
 
     def _call(self, last: bool) -> Iterator[Piece]:
         while (end := self._held.find(CALL_END, self._searched)) >= 0:
-            self._searched, call = end + len(CALL_END), None
+            self._searched = end + len(CALL_END)
+            call = None
             try:
                 call = _tool_call(self._held[self._held.index(CALL) + len(CALL) : end])
             except (ValueError, RecursionError) as error:
                 if str(error).startswith("Unterminated string"):  # the tag is inside an argument
                     continue
             yield self._take(PieceKind.CALL, self._searched, call)
-            self._state, self._searched, self._after_call = self._answer, 0, call is not None
+            self._state = self._answer
+            self._searched = 0
+            self._after_call = call is not None
             return
         if last:
             yield self._take(PieceKind.CALL, len(self._held))

@@ -7,11 +7,13 @@ from collections import deque
 from collections.abc import Callable
 
 from runtime.engine.handle import RequestHandle
-from runtime.features.events import Mailbox
+from runtime.features.events import EventQueue
 from runtime.types import Event
 
 
-class Relay(Mailbox[Event | BaseException]):
+class Relay(EventQueue[Event]):
+    """The event queue of a request that has threads of its own. Cancelling it cancels their work in the engine."""
+
     def __init__(self) -> None:
         super().__init__()
         self.cancelled = False
@@ -36,11 +38,11 @@ class Relay(Mailbox[Event | BaseException]):
         threading.Thread(target=guarded, name=f"omni-{name}", daemon=True).start()
 
     def fail(self, error: BaseException) -> None:
-        self.post([error])
+        self.post(error)
         self.cancel()
 
     def cancel(self) -> None:
         self.cancelled = True
         for handle in self._handles.copy():
             handle.cancel()
-        self.post([])
+        self.post()

@@ -14,12 +14,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime._core import Ending, TextFeed
+from runtime._core import Ending, PlaybackClock, TextFeed
 from runtime.engine.engine import Engine
-from runtime.engine.handle import RequestHandle
+from runtime.engine.handle import RequestHandle, join_packets
 from runtime.errors import BusyError, InputError
 from runtime.features.events import Events
-from runtime.features.output_processor import REASONS, PreparedRequest, join
+from runtime.features.output_processor import REASONS, PreparedRequest
 from runtime.features.relay import Relay
 from runtime.features.words import words
 from runtime.inputs.tokenizer import Tokenizer
@@ -27,9 +27,6 @@ from runtime.models.config import Code2WavConfig
 from runtime.types import AudioChunk, FinishReason, Reply, TextDelta, Timings
 
 INSTRUCTION = "Read this text aloud."
-OPTIONS = {"voice", "seed", "timeout", "max_audio_seconds", "min_audio_seconds"} | {
-    f"talker_{name}" for name in ("temperature", "top_k", "top_p", "repetition_penalty")
-}
 MAX_CHARACTERS = 1_000_000
 CONTEXT = 1024  # 80 s of speech, twice what the longest passage takes
 RETRY_SECONDS = 0.02
@@ -94,18 +91,18 @@ def passages(text: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int] | 
 
 
 class _Speech:
-    """One thread takes the text, which may be slow to come, and another forwards the audio."""
+    """One call of `speak`. A thread takes the text, which may be slow to come, and another forwards the audio."""
 
     def __init__(self, engine: Engine, request: PreparedRequest, text: Iterable[str]) -> None:
-        self.relay, self._engine, self._request = Relay(), engine, request
+        self.relay = Relay()
+        self._engine, self._request = engine, request
         self._handles: queue.SimpleQueue[RequestHandle | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(1)  # for passages beyond the one being heard
         self._pieces: list[str] = []
         self._tokens: list[int] = []
         self._packets: list[NDArray[np.float32]] = []
         self._samples = 0
-        self._dry_at: float | None = None  # when a player that started on the first packet runs out
-        self._gaps = 0.0
+        self._clock = PlaybackClock()
         first = self._submit(0)
         self.relay.start("text", lambda: self._feed(text, first))
         self.relay.start("speech", self._forward)
@@ -139,7 +136,7 @@ class _Speech:
             if isinstance(piece, str) and piece:
                 _check_length(characters := characters + len(piece))
                 self._pieces.append(piece)
-                self.relay.post([TextDelta(piece)])
+                self.relay.post(TextDelta(piece))
             yield piece
 
     def _feed(self, text: Iterable[str], handle: RequestHandle | None) -> None:
@@ -169,7 +166,7 @@ class _Speech:
             self._room.release()
 
     def _play_all(self) -> Iterator[tuple[Timings, FinishReason]]:
-        seconds = self._request.options.max_audio_seconds
+        seconds = self._request.options.given.get("max_audio_seconds")
         most = sys.maxsize if seconds is None else round(seconds * Code2WavConfig.sample_rate)
         while handle := self._handles.get(timeout=min(max(0.0, self._seconds_left()), threading.TIMEOUT_MAX)):
             summary = None
@@ -189,12 +186,10 @@ class _Speech:
 
     def _play(self, samples: NDArray[np.float32]) -> None:
         if len(samples):
-            now = time.monotonic()
-            self._gaps += max(0.0, now - (self._dry_at or now))
-            self._dry_at = max(now, self._dry_at or now) + len(samples) / Code2WavConfig.sample_rate
+            self._clock.add(len(samples) / Code2WavConfig.sample_rate, time.monotonic())
             self._samples += len(samples)
             self._packets.append(samples)
-            self.relay.post([AudioChunk(samples)])
+            self.relay.post(AudioChunk(samples))
 
     def _finish(self, spoken: list[tuple[Timings, FinishReason]]) -> None:
         if self.relay.cancelled:
@@ -202,10 +197,10 @@ class _Speech:
         reply = Reply(
             text="".join(self._pieces),
             token_ids=self._tokens.copy(),
-            audio=join(self._packets),
+            audio=join_packets(self._packets),
             sample_rate=Code2WavConfig.sample_rate,
             finish_reason=next((reason for _, reason in reversed(spoken) if reason != "stop"), "stop"),
             usage=replace(self._request.usage, completion_tokens=len(self._tokens)),
-            timings=replace(spoken[0][0], finished=time.monotonic() - self._request.began, gaps=self._gaps),
+            timings=replace(spoken[0][0], finished=time.monotonic() - self._request.began, gaps=self._clock.gaps),
         )
-        self.relay.post([reply])
+        self.relay.post(reply)

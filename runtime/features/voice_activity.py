@@ -1,4 +1,4 @@
-"""Silero's voice activity detector, on the CPU, for sound that arrives in pieces.
+"""Silero's voice activity detector, on the CPU, for audio that arrives in pieces.
 
 The weights are those of the silero-vad package. Its code is not imported: that sets torch to one thread for the whole
 process, and runs a window at a time, where here all but the recurrence runs on a whole piece at once.
@@ -33,7 +33,7 @@ def _model() -> tuple[dict[str, Tensor], torch.nn.LSTM]:
 
 
 class VoiceDetector:
-    """One stream's state. How the sound is cut into pieces changes only the rounding."""
+    """Scores one audio stream for speech. How the stream is cut into pieces changes only the rounding."""
 
     def __init__(self) -> None:
         self._held = np.zeros(_CONTEXT, np.float32)
@@ -42,13 +42,13 @@ class VoiceDetector:
     @torch.inference_mode()
     def push(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
         """Takes mono samples at SAMPLE_RATE, and gives the probability of speech in each window that they complete."""
-        sound = np.concatenate((self._held, samples), dtype=np.float32)
-        count = (len(sound) - _CONTEXT) // WINDOW
-        self._held = sound[count * WINDOW :].copy()
+        audio = np.concatenate((self._held, samples), dtype=np.float32)
+        count = (len(audio) - _CONTEXT) // WINDOW
+        self._held = audio[count * WINDOW :].copy()
         if count == 0:
             return np.zeros(0, np.float32)
         weights, memory = _model()
-        windows = F.pad(torch.from_numpy(sound).unfold(0, _CONTEXT + WINDOW, WINDOW), (0, _CONTEXT), "reflect")
+        windows = F.pad(torch.from_numpy(audio).unfold(0, _CONTEXT + WINDOW, WINDOW), (0, _CONTEXT), "reflect")
         basis = weights["stft_conv.weight"][:, 0]
         size = basis.shape[1]
         x = torch.hypot(*F.linear(windows.unfold(1, size, size // 2), basis).mT.chunk(2, 1))

@@ -19,9 +19,10 @@ def words(pieces: Iterable[str]) -> Iterator[str]:
         if not isinstance(piece, str):
             raise InputError(f"text to speak must come as strings, not as a {type(piece).__name__}")
         held, start = held + piece, 0
-        while (found := _BOUNDARY.search(held, start + 1, start + LONGEST_WORD + 1)) or len(
-            held
-        ) > start + LONGEST_WORD:
+        while True:
+            found = _BOUNDARY.search(held, start + 1, start + LONGEST_WORD + 1)
+            if not found and len(held) <= start + LONGEST_WORD:
+                break
             end = found.start() if found else start + LONGEST_WORD
             yield held[start:end]
             start = end

@@ -61,7 +61,7 @@ def plain_wav(data: bytes) -> Iterator[Chunk] | None:
 
 
 def collect(audio: AudioConfig, chunks: Iterable[Chunk], start: float, end: float | None, limit: float) -> Samples:
-    """The sound between two times, or an empty array. Stops as soon as it lasts more than `limit` seconds."""
+    """The audio between two times, or an empty array. Stops as soon as it lasts more than `limit` seconds."""
     pieces = list(resampled(chunks, audio.sample_rate, start, end, limit))
     count = sum(map(len, pieces))
     if 0 < count < 2 * audio.hop:  # the spectrogram mirrors half a window at each end
@@ -114,10 +114,11 @@ def _cut(chunks: Iterable[Chunk], start: float, end: float | None, limit: float)
 
 
 class Resampler:
-    """For sound that arrives in pieces. It holds some samples back until `flush`, which also starts it afresh."""
+    """For audio that arrives in pieces. It holds some samples back until `flush`, which also starts it afresh."""
 
     def __init__(self, rate: float, target: int) -> None:
-        self.rate, self._ratio, self._stream = rate, target / rate, None
+        self.rate, self._ratio = rate, target / rate
+        self._stream = None
         self._taken = self._given = 0
         if rate != target:
             import soxr

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.lru import LruCache
+
 
 class Sized(Protocol):
+    """A value that knows how much memory it takes."""
+
     @property
     def nbytes(self) -> int: ...
 
@@ -29,26 +31,14 @@ def content_key(*settings: object, content: bytes | NDArray[Any] = b"") -> bytes
 
 
 class MediaCache:
-    """Drops the least recently used. Requests share the values, so nothing may write to them."""
+    """Decoded media by content key, in an LRU cache. Requests share the values, so nothing may write to them."""
 
     def __init__(self, max_entries: int = 256, max_bytes: int = 1 << 30) -> None:
-        self._max_entries = max_entries
-        self._max_bytes = max_bytes
-        self._entries: OrderedDict[bytes, Any] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
+        self._entries = LruCache[bytes, Any](max_entries=max_entries, max_size=max_bytes)
 
     def get(self, key: bytes, make: Callable[[], T]) -> T:
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-                found: T = self._entries[key]
-                return found
-        value = make()  # outside the lock: a long decode must not hold up other requests
-        with self._lock:
-            if key not in self._entries and value.nbytes <= self._max_bytes:
-                self._entries[key] = value
-                self._bytes += value.nbytes
-                while len(self._entries) > self._max_entries or self._bytes > self._max_bytes:
-                    self._bytes -= self._entries.popitem(last=False)[1].nbytes
+        value: T | None = self._entries.get(key)
+        if value is None:
+            value = make()  # with no lock held: a long decode must not hold up other requests
+            self._entries.put(key, value, value.nbytes)
         return value

@@ -1,4 +1,4 @@
-"""Audio and video files opened from bytes with PyAV, and their sound."""
+"""Audio and video files opened from bytes with PyAV, and their audio."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def opened(data: bytes | BinaryIO, bare: tuple[str, int] | None = None) -> Itera
             raise InputError(f"is damaged or truncated ({_reason(error)})") from None
 
 
-def sound_chunks(
+def audio_chunks(
     data: bytes | BinaryIO, item: ItemOptions, start: float, origin: float | None = None
 ) -> Generator[Chunk, None, None]:
     """The first audio track from `origin` on the file's clock, with silence in its gaps and well before `start`."""

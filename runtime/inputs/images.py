@@ -1,4 +1,4 @@
-"""Pictures as upright uint8 RGB, and the one resize that pictures and video frames go through."""
+"""Images as upright uint8 RGB, and the one resize that images and video frames go through."""
 
 from __future__ import annotations
 

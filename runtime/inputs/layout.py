@@ -26,7 +26,7 @@ TEMPLATE_ROWS = 3  # the template writes a medium as one placeholder between two
 
 @dataclass(frozen=True)
 class MediaShape:
-    """All that tokens and positions need to know of one clip, picture or video."""
+    """All that tokens and positions need to know of one clip, image or video."""
 
     grid: tuple[int, int, int] = (0, 0, 0)  # t, h, w in tokens
     audio_tokens: int = 0
@@ -38,19 +38,21 @@ class MediaShape:
 
     @property
     def kind(self) -> str:
-        return "video" if self.step_seconds else "image" if self.grid[0] else "audio"
+        if self.step_seconds:
+            return "video"
+        return "image" if self.grid[0] else "audio"
 
     @cached_property
     def markers(self) -> int:
         """The tokens that open it, and as many that close it."""
-        return bool(self.visual_tokens) + bool(self.audio_tokens)
+        return sum(1 for tokens in (self.visual_tokens, self.audio_tokens) if tokens)
 
     @cached_property
     def rows(self) -> int:
         return self.visual_tokens + self.audio_tokens + 2 * self.markers
 
     @cached_property
-    def sound_alone(self) -> MediaShape:
+    def audio_alone(self) -> MediaShape:
         return MediaShape(audio_tokens=self.audio_tokens)
 
 
@@ -59,22 +61,23 @@ class Item:
     """A medium that is ready for the encoders. It may come in parts, each with a key and a span of its own."""
 
     shape: MediaShape
-    sights: tuple[VisualInput, ...] = ()
-    sounds: tuple[AudioInput, ...] = ()
+    visuals: tuple[VisualInput, ...] = ()
+    audios: tuple[AudioInput, ...] = ()
 
 
 def item_ids(config: Config, shape: MediaShape) -> Ids:
     """An item's tokens, markers included."""
     ids = config.tokens
-    pairs = [(ids.vision_start, ids.vision_end)] * bool(shape.visual_tokens)
-    pairs += [(ids.audio_start, ids.audio_end)] * bool(shape.audio_tokens)
+    pairs = [(ids.vision_start, ids.vision_end)] if shape.visual_tokens else []
+    if shape.audio_tokens:
+        pairs.append((ids.audio_start, ids.audio_end))
     opening, closing = zip(*pairs, strict=True)
     visual = ids.image if shape.step_seconds is None else ids.video
     return np.concatenate((opening, np.where(interleave(config, shape), visual, ids.audio), closing[::-1]))
 
 
 def interleave(config: Config, shape: MediaShape) -> NDArray[np.bool_]:
-    """For each row between the markers, whether it is seen and not heard. Time orders them, and sight wins ties."""
+    """For each row between the markers, whether it is visual and not audio. Time orders them; video wins ties."""
     t, h, w = shape.grid
     times = np.repeat(np.arange(t) * (shape.step_seconds or 0.0) * config.positions_per_second, h * w)
     return np.argsort(np.concatenate((times, np.arange(shape.audio_tokens))), kind="stable") < len(times)
@@ -133,27 +136,27 @@ class Layout:
 
     def _spans(self, token_ids: Ids, start: int, item: Item) -> list[Span]:
         config, tokens = self._config, token_ids[start : start + item.shape.rows]
-        seen = start + np.flatnonzero((tokens == config.tokens.image) | (tokens == config.tokens.video))
-        heard = start + np.flatnonzero(tokens == config.tokens.audio)
+        visual_part = start + np.flatnonzero((tokens == config.tokens.image) | (tokens == config.tokens.video))
+        audio_part = start + np.flatnonzero(tokens == config.tokens.audio)
         spans = []
-        for sight in item.sights:
-            count = math.prod(sight.grid) // config.vision.merge**2
-            spans.append(Span(sight, seen[:count]))
-            seen = seen[count:]
-        for sound in item.sounds:
-            count = config.audio.tokens(len(sound.data) if sound.data.ndim == 2 else sound.frames)
-            spans.append(Span(sound, heard[:count]))
-            heard = heard[count:]
+        for visual in item.visuals:
+            count = math.prod(visual.grid) // config.vision.merge**2
+            spans.append(Span(visual, visual_part[:count]))
+            visual_part = visual_part[count:]
+        for audio in item.audios:
+            count = config.audio.tokens(len(audio.data) if audio.data.ndim == 2 else audio.frames)
+            spans.append(Span(audio, audio_part[:count]))
+            audio_part = audio_part[count:]
         return sorted(spans, key=lambda span: span.rows[0])
 
     def _talker_positions(self, length: int, placed: list[tuple[int, MediaShape]]) -> Positions:
-        """The Talker is never told that videos have sound, and stops looking for grids after the last silent item.
+        """The Talker is never told that videos have audio, and stops looking for grids after the last silent item.
 
         From there on it takes a soundtrack for a clip, and the rest of that video's rows for text.
         """
         last_silent = max((start for start, shape in placed if not shape.audio_tokens), default=-1)
         as_seen = [
-            (start + shape.markers - 1, shape.sound_alone) if start > last_silent else (start, shape)
+            (start + shape.markers - 1, shape.audio_alone) if start > last_silent else (start, shape)
             for start, shape in placed
         ]
         axes = self._axes(length, as_seen)
@@ -184,16 +187,16 @@ def _line(count: int, first: np.float32) -> Axes:
 
 def _body(config: Config, shape: MediaShape, first: np.float32) -> tuple[Axes, np.float32]:
     """The positions between an item's markers, and the one that the closing marker follows."""
-    heard = _line(shape.audio_tokens, first)
+    audio_part = _line(shape.audio_tokens, first)
     if not shape.visual_tokens:
-        return heard, heard[0, -1]
-    seen = np.indices(shape.grid, dtype=np.float32).reshape(3, -1)
-    seen[0] *= shape.step_seconds or 0.0
-    seen[0] *= config.positions_per_second
-    seen += first
+        return audio_part, audio_part[0, -1]
+    visual_part = np.indices(shape.grid, dtype=np.float32).reshape(3, -1)
+    visual_part[0] *= shape.step_seconds or 0.0
+    visual_part[0] *= config.positions_per_second
+    visual_part += first
     if not shape.audio_tokens:
-        return seen, seen.max()
-    merged = np.concatenate((seen, heard), axis=1)
+        return visual_part, visual_part.max()
+    merged = np.concatenate((visual_part, audio_part), axis=1)
     # Only the stream that outlasts the other counts, even where a wide frame reached a higher position earlier.
-    outlasting = seen[:, seen[0] > heard[0, -1]]
-    return merged[:, np.argsort(merged[0], kind="stable")], (outlasting if outlasting.size else heard).max()
+    outlasting = visual_part[:, visual_part[0] > audio_part[0, -1]]
+    return merged[:, np.argsort(merged[0], kind="stable")], (outlasting if outlasting.size else audio_part).max()

@@ -1,4 +1,4 @@
-"""Each medium of a request, measured: sound is decoded at once, and pixels wait until their size is settled."""
+"""Each medium of a request, measured: audio is decoded at once, and pixels wait until their size is settled."""
 
 from __future__ import annotations
 
@@ -24,20 +24,22 @@ from runtime.prompt import AudioInput
 
 @dataclass(frozen=True, eq=False)
 class Footage:
-    """A picture or a video's chosen frames, not yet decoded."""
+    """An image or a video's chosen frames, not yet decoded."""
 
     size: sizing.Size  # of the source, upright
     frames: list[int]  # the source's number for each; one may repeat
-    fps: float | None  # None for a picture
+    fps: float | None  # None for an image
     key: Callable[[], bytes]  # of the source
     read: Callable[[], Iterable[tuple[int, Pixels]]]  # each number once
 
 
 @dataclass(frozen=True, eq=False)
 class Medium:
+    """One part of a message, read: its audio decoded, and its image or frames measured."""
+
     part: Part
     footage: Footage | None = None
-    sound: AudioInput | None = None
+    audio: AudioInput | None = None
 
 
 class Reader:
@@ -53,9 +55,9 @@ class Reader:
 
     def read(self, part: Part) -> Medium:
         if part.kind == "audio":
-            return Medium(part, sound=self._clip(part.source, part.options))
+            return Medium(part, audio=self._clip(part.source, part.options))
         if part.kind == "image":
-            return Medium(part, _stills([self.picture(part.source)], [0], None))
+            return Medium(part, _stills([self.image(part.source)], [0], None))
         if isinstance(part.source, list | tuple | np.ndarray | torch.Tensor):
             return Medium(part, self._frame_list(part.source, part.options))
         return self._video_file(part)
@@ -75,13 +77,14 @@ class Reader:
             from runtime.inputs import containers
 
             key = content_key(containers.headerless(data, item), content=data)
-            chunks = containers.sound_chunks(data, item, item.audio_start)
-        sound = self._sound(key, chunks, item.audio_start, item.audio_end)
-        if sound is None:
-            raise InputError("has no sound" + " in the time range asked for" * bool(item.audio_start or item.audio_end))
-        return sound
+            chunks = containers.audio_chunks(data, item, item.audio_start)
+        clip = self._audio(key, chunks, item.audio_start, item.audio_end)
+        if clip is None:
+            ranged = item.audio_start or item.audio_end
+            raise InputError("has no sound in the time range asked for" if ranged else "has no sound")
+        return clip
 
-    def _sound(
+    def _audio(
         self, source_key: bytes, chunks: Iterable[audio.Chunk], start: float, end: float | None
     ) -> AudioInput | None:
         config = self._config.audio
@@ -94,7 +97,7 @@ class Reader:
         self._audio_tokens_left -= config.tokens(frames)
         return AudioInput(torch.from_numpy(samples), frames, key) if frames else None
 
-    def picture(self, source: object) -> ImageFile:
+    def image(self, source: object) -> ImageFile:
         if (array := as_array(source)) is not None:
             return ImageFile(images.from_array(array, 0), self._limits.pixels)
         return ImageFile(source if isinstance(source, Image.Image) else self._bytes(source), self._limits.pixels)
@@ -108,7 +111,7 @@ class Reader:
         stills = []
         for number, frame in enumerate(source):
             with naming(f"frame {number}"):
-                stills.append(self.picture(frame))
+                stills.append(self.image(frame))
         return _stills(stills, self._whole_steps(range(len(stills))), item.sample_fps or item.fps or self._options.fps)
 
     def _video_file(self, part: Part) -> Medium:
@@ -126,10 +129,10 @@ class Reader:
             timeline.size, frames, fps, lambda: key, lambda: video.read_frames(data, timeline, set(frames), max_pixels)
         )
         listen = self._options.use_audio_in_video if item.use_audio_in_video is None else item.use_audio_in_video
-        if not (listen and timeline.has_sound):
+        if not (listen and timeline.has_audio):
             return Medium(part, footage)
-        chunks = containers.sound_chunks(data, item, item.video_start, timeline.origin)
-        return Medium(part, footage, self._sound(key, chunks, item.video_start, item.video_end))
+        chunks = containers.audio_chunks(data, item, item.video_start, timeline.origin)
+        return Medium(part, footage, self._audio(key, chunks, item.video_start, item.video_end))
 
     def _whole_steps(self, frames: Sequence[int]) -> list[int]:
         return [*frames, *[frames[-1]] * (-len(frames) % self._config.vision.patch_frames)]

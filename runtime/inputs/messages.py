@@ -33,6 +33,8 @@ _IGNORED = ("type", "detail", "cache_control", "uuid")  # hints to other service
 
 @dataclass(frozen=True, eq=False)
 class Part:
+    """One audio, image or video part of a message, not yet read. `name` says where it stands, for errors."""
+
     kind: Modality
     name: str
     source: Any

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from runtime.errors import InputError
 from runtime.inputs.sources import Fetch, fetch_any
+from runtime.validation import Rule, check_fields, is_number
 
 T = TypeVar("T")
 
@@ -34,21 +34,16 @@ def audio_output_enabled() -> bool:
     return _variable("ENABLE_AUDIO_OUTPUT", True, _SWITCHES.__getitem__)
 
 
-def _check_numbers(options: object, names: tuple[str, ...], *, zero: bool = False) -> None:
-    for name in names:
-        value: Any = getattr(options, name)
-        if value is None:
-            continue
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if not (is_number and (0 < value < _HUGE or (zero and value == 0))):
-            raise InputError(
-                f"{name} must be a number {'from' if zero else 'above'} 0 and below {_HUGE:g}, not {value!r}"
-            )
+def _is_positive(value: Any) -> bool:
+    return value is None or (is_number(value) and 0 < value < _HUGE)
 
 
-def _check_switch(value: object) -> None:
-    if value not in (None, True, False):
-        raise InputError(f"use_audio_in_video must be true or false, not {value!r}")
+_ABOVE_ZERO = Rule(f"a number above 0 and below {_HUGE:g}", _is_positive)
+_FROM_ZERO = Rule(f"a number from 0 and below {_HUGE:g}", lambda n: _is_positive(n) or (is_number(n) and n == 0))
+_FRAME_SAMPLING = Rule("'qwen' or 'vllm'", lambda value: value in ("qwen", "vllm"))
+_Switch = Annotated[bool | None, Rule("true or false", lambda value: value in (True, False))]
+_Amount = Annotated[float | None, _ABOVE_ZERO]
+_Budget = Annotated[int | None, _ABOVE_ZERO]
 
 
 @dataclass(frozen=True)
@@ -58,34 +53,30 @@ class Limits:
     items: int = 1024
     bytes: int = 4 << 30  # of all files together
     text_characters: int = 4_000_000
-    pixels: int = 150_000_000  # of one picture or frame, before resizing
+    pixels: int = 150_000_000  # of one image or frame, before resizing
     seconds: float = 6 * 3600  # used of one clip or video
     frames: int = 16_384  # taken from one video
 
 
 @dataclass(frozen=True)
 class InputOptions:
-    """Defaults come from the variables that ms-swift uses, as they are when the options are made."""
+    """How a request's media are read and sized. Defaults come from ms-swift's variables, read when it is made."""
 
-    use_audio_in_video: bool | None = None  # None: USE_AUDIO_IN_VIDEO, or else yes
-    frame_sampling: Literal["qwen", "vllm"] = "qwen"
-    fps: float = field(default_factory=lambda: _variable("FPS", 2.0, float))
-    min_frames: int = field(default_factory=lambda: _variable("FPS_MIN_FRAMES", 4, _whole))
-    max_frames: int = field(default_factory=lambda: _variable("FPS_MAX_FRAMES", 768, _whole))
-    image_max_tokens: int | None = field(default_factory=lambda: _variable("IMAGE_MAX_TOKEN_NUM", None, _whole))
-    video_max_tokens: int | None = field(default_factory=lambda: _variable("VIDEO_MAX_TOKEN_NUM", None, _whole))
-    video_total_pixels: int | None = field(default_factory=lambda: _variable("VIDEO_TOTAL_PIXELS", None, _whole))
-    reply_tokens: int = 4096  # left free when videos are scaled to fit, up to a quarter of the context
+    use_audio_in_video: _Switch = None  # None: USE_AUDIO_IN_VIDEO, or else yes
+    frame_sampling: Annotated[Literal["qwen", "vllm"], _FRAME_SAMPLING] = "qwen"
+    fps: Annotated[float, _ABOVE_ZERO] = field(default_factory=lambda: _variable("FPS", 2.0, float))
+    min_frames: Annotated[int, _ABOVE_ZERO] = field(default_factory=lambda: _variable("FPS_MIN_FRAMES", 4, _whole))
+    max_frames: Annotated[int, _ABOVE_ZERO] = field(default_factory=lambda: _variable("FPS_MAX_FRAMES", 768, _whole))
+    image_max_tokens: _Budget = field(default_factory=lambda: _variable("IMAGE_MAX_TOKEN_NUM", None, _whole))
+    video_max_tokens: _Budget = field(default_factory=lambda: _variable("VIDEO_MAX_TOKEN_NUM", None, _whole))
+    video_total_pixels: _Budget = field(default_factory=lambda: _variable("VIDEO_TOTAL_PIXELS", None, _whole))
+    # Left free when videos are scaled to fit, up to a quarter of the context.
+    reply_tokens: Annotated[int, _FROM_ZERO] = 4096
     limits: Limits = Limits()
     fetch: Fetch = fetch_any
 
     def __post_init__(self) -> None:
-        if self.frame_sampling not in ("qwen", "vllm"):
-            raise InputError(f"frame_sampling must be 'qwen' or 'vllm', not {self.frame_sampling!r}")
-        _check_switch(self.use_audio_in_video)
-        _check_numbers(self, ("fps", "min_frames", "max_frames"))
-        _check_numbers(self, ("image_max_tokens", "video_max_tokens", "video_total_pixels"))
-        _check_numbers(self, ("reply_tokens",), zero=True)
+        check_fields(self)
         if self.use_audio_in_video is None:
             default = _variable("USE_AUDIO_IN_VIDEO", True, _SWITCHES.__getitem__)
             object.__setattr__(self, "use_audio_in_video", default)
@@ -95,31 +86,26 @@ class InputOptions:
 class ItemOptions:
     """What may stand beside a medium in its part, under the names that qwen-omni-utils uses."""
 
-    audio_start: float = 0.0
-    audio_end: float | None = None
-    sample_rate: float | None = None  # of an array or of headerless bytes
+    audio_start: Annotated[float, _FROM_ZERO] = 0.0
+    audio_end: _Amount = None
+    sample_rate: _Amount = None  # of an array or of headerless bytes
     format: str | None = None  # matters for headerless bytes only
-    min_pixels: float | None = None
-    max_pixels: float | None = None
-    resized_height: float | None = None
-    resized_width: float | None = None
-    total_pixels: float | None = None
-    video_start: float = 0.0
-    video_end: float | None = None
-    fps: float | None = None
-    sample_fps: float | None = None  # of a list of frames
-    nframes: float | None = None
-    min_frames: float | None = None
-    max_frames: float | None = None
-    use_audio_in_video: bool | None = None
+    min_pixels: _Amount = None
+    max_pixels: _Amount = None
+    resized_height: _Amount = None
+    resized_width: _Amount = None
+    total_pixels: _Amount = None
+    video_start: Annotated[float, _FROM_ZERO] = 0.0
+    video_end: _Amount = None
+    fps: _Amount = None
+    sample_fps: _Amount = None  # of a list of frames
+    nframes: _Amount = None
+    min_frames: _Amount = None
+    max_frames: _Amount = None
+    use_audio_in_video: _Switch = None
 
     def __post_init__(self) -> None:
-        starts = ("audio_start", "video_start")
-        _check_numbers(self, starts, zero=True)
-        _check_numbers(
-            self, tuple(name for name in vars(self) if name not in (*starts, "format", "use_audio_in_video"))
-        )
-        _check_switch(self.use_audio_in_video)
+        check_fields(self)
         for kind, start, end in (
             ("audio", self.audio_start, self.audio_end),
             ("video", self.video_start, self.video_end),

@@ -29,6 +29,8 @@ _SMALLEST_FRAME_TOKENS = 16  # below this a video shows nothing, and an error se
 
 @dataclass(frozen=True, eq=False)
 class _Plan:
+    """A conversation that is tokenised and measured, with no pixels decoded yet."""
+
     template_ids: Ids
     starts: list[int]  # of each medium in those ids
     media: list[Medium]
@@ -37,7 +39,7 @@ class _Plan:
 
 
 class Preparer:
-    """Safe to call from many threads."""
+    """Turns messages into a prompt that fits the context, or raises InputError. Many threads may call it at once."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer, max_context: int, cache: MediaCache | None = None) -> None:
         self._config = config
@@ -46,7 +48,7 @@ class Preparer:
         self._cache = cache or MediaCache()
 
     def count(self, messages: Messages, options: InputOptions, *, tools: Tools | None = None) -> Usage:
-        """What `prepare` would use. Sound is decoded, since only its samples tell its length."""
+        """What `prepare` would use. Audio is decoded, since only its samples tell its length."""
         return self._plan(messages, options, tools).usage
 
     def prepare(self, messages: Messages, options: InputOptions, *, tools: Tools | None = None) -> tuple[Prompt, Usage]:
@@ -72,8 +74,8 @@ class Preparer:
 
     def _item(self, medium: Medium, shape: MediaShape) -> Item:
         with naming(medium.part.name):
-            sights = (self._sight(medium.footage, shape),) if medium.footage else ()
-        return Item(shape, sights, (medium.sound,) if medium.sound else ())
+            visuals = (self._visual(medium.footage, shape),) if medium.footage else ()
+        return Item(shape, visuals, (medium.audio,) if medium.audio else ())
 
     def _plan(self, messages: Messages, options: InputOptions, tools: Tools | None) -> _Plan:
         turns, parts = split_messages(messages)
@@ -131,13 +133,13 @@ class Preparer:
 
     def _shape(self, medium: Medium, options: InputOptions, frame_tokens: int) -> MediaShape:
         vision, footage, item = self._config.vision, medium.footage, medium.part.options
-        audio_tokens = self._config.audio.tokens(medium.sound.frames) if medium.sound else 0
+        audio_tokens = self._config.audio.tokens(medium.audio.frames) if medium.audio else 0
         if footage is None:
             return MediaShape(audio_tokens=audio_tokens)
         with naming(medium.part.name):
             if footage.fps is None:
                 steps, step_seconds = 1, None
-                height, width = sizing.picture_size(vision, footage.size, item, options)
+                height, width = sizing.image_size(vision, footage.size, item, options)
             else:
                 steps, step_seconds = len(footage.frames) // vision.patch_frames, vision.patch_frames / footage.fps
                 height, width = sizing.frame_size(vision, footage.size, steps, item, options, frame_tokens)
@@ -147,7 +149,7 @@ class Preparer:
     def _item_usage(self, medium: Medium, shape: MediaShape) -> ItemUsage:
         side = sizing.token_side(self._config.vision)
         runs: list[int] = []
-        if medium.footage and medium.sound:
+        if medium.footage and medium.audio:
             seen = interleave(self._config, shape)
             runs = np.diff(np.flatnonzero(np.diff(seen, prepend=False, append=not seen[-1]))).tolist()
         return ItemUsage(
@@ -159,11 +161,11 @@ class Preparer:
             width=shape.grid[2] * side,
             height=shape.grid[1] * side,
             fps=(medium.footage.fps or 0.0) if medium.footage else 0.0,
-            audio_seconds=len(medium.sound.data) / self._config.audio.sample_rate if medium.sound else 0.0,
+            audio_seconds=len(medium.audio.data) / self._config.audio.sample_rate if medium.audio else 0.0,
             interleave=tuple(runs),
         )
 
-    def _sight(self, footage: Footage, shape: MediaShape) -> VisualInput:
+    def _visual(self, footage: Footage, shape: MediaShape) -> VisualInput:
         vision = self._config.vision
         t, h, w = shape.grid
         size = h * sizing.token_side(vision), w * sizing.token_side(vision)

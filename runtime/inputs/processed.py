@@ -33,9 +33,9 @@ def prompts_from_tensors(
     video_second_per_grid: Tensor | Sequence[float] | None = None,
 ) -> list[Prompt]:
     """One prompt for each row of a batch, without its padding. Media are taken in the order of their tokens."""
-    sounds = deque(_sounds(config, input_features, feature_attention_mask))
-    images = deque(_sights(config, pixel_values, image_grid_thw, "pixel_values", "image_grid_thw"))
-    videos = deque(_sights(config, pixel_values_videos, video_grid_thw, "pixel_values_videos", "video_grid_thw"))
+    audios = deque(_audios(config, input_features, feature_attention_mask))
+    images = deque(_visuals(config, pixel_values, image_grid_thw, "pixel_values", "image_grid_thw"))
+    videos = deque(_visuals(config, pixel_values_videos, video_grid_thw, "pixel_values_videos", "video_grid_thw"))
     steps = deque(torch.as_tensor([] if video_second_per_grid is None else video_second_per_grid).flatten().tolist())
     if not all(0 < step < math.inf for step in steps):
         raise InputError(f"video_second_per_grid must be positive, not {list(steps)}")
@@ -49,19 +49,19 @@ def prompts_from_tensors(
             if start < end:
                 continue
             opening = tokens[start : start + 2].tolist()
-            sight, step = None, None
+            visual, step = None, None
             if opening == [ids.vision_start, ids.image]:
-                sight = _take(images, "pixel_values")
+                visual = _take(images, "pixel_values")
             elif opening[0] == ids.vision_start:
-                sight, step = _take(videos, "pixel_values_videos"), _take(steps, "video_second_per_grid")
-            sound = _take(sounds, "input_features") if ids.audio_start in opening else None
-            shape = _shape(config, sight, sound, step)
-            items.append((start, Item(shape, (sight,) if sight else (), (sound,) if sound else ())))
+                visual, step = _take(videos, "pixel_values_videos"), _take(steps, "video_second_per_grid")
+            audio = _take(audios, "input_features") if ids.audio_start in opening else None
+            shape = _shape(config, visual, audio, step)
+            items.append((start, Item(shape, (visual,) if visual else (), (audio,) if audio else ())))
             end = start + shape.rows
         _check_tokens(config, tokens, items, f"input_ids[{row}]")
         prompts.append(Layout(config).build(tokens, items))
 
-    unused = {"input_features": len(sounds), "pixel_values": len(images), "pixel_values_videos": len(videos)}
+    unused = {"input_features": len(audios), "pixel_values": len(images), "pixel_values_videos": len(videos)}
     for name, count in unused.items():
         if count:
             raise InputError(f"{name} holds {count} more item(s) than input_ids has places for")
@@ -74,10 +74,10 @@ def _take(queue: deque[T], name: str) -> T:
     return queue.popleft()
 
 
-def _shape(config: Config, sight: VisualInput | None, sound: AudioInput | None, step: float | None) -> MediaShape:
-    t, h, w = sight.grid if sight else (0, 0, 0)
+def _shape(config: Config, visual: VisualInput | None, audio: AudioInput | None, step: float | None) -> MediaShape:
+    t, h, w = visual.grid if visual else (0, 0, 0)
     merge = config.vision.merge
-    return MediaShape((t, h // merge, w // merge), config.audio.tokens(sound.frames) if sound else 0, step)
+    return MediaShape((t, h // merge, w // merge), config.audio.tokens(audio.frames) if audio else 0, step)
 
 
 def _check_tokens(config: Config, tokens: Ids, items: Sequence[tuple[int, Item]], name: str) -> None:
@@ -117,7 +117,7 @@ def _mask(mask: Tensor | None, shape: tuple[int, ...], name: str) -> Tensor:
     return mask.cpu().bool()
 
 
-def _sounds(config: Config, features: Tensor | None, mask: Tensor | None) -> Iterator[AudioInput]:
+def _audios(config: Config, features: Tensor | None, mask: Tensor | None) -> Iterator[AudioInput]:
     if features is None:
         return
     if features.ndim != 3 or features.shape[1] != config.audio.mel_bins:
@@ -130,7 +130,7 @@ def _sounds(config: Config, features: Tensor | None, mask: Tensor | None) -> Ite
         yield AudioInput(mel, len(mel), content_key("mel", content=mel.numpy()))
 
 
-def _sights(
+def _visuals(
     config: Config, patches: Tensor | None, grids: Tensor | None, name: str, grid_name: str
 ) -> Iterator[VisualInput]:
     if patches is None and grids is None:

@@ -58,4 +58,4 @@ class Recording:
         data = stack.enter_context(file) if file else sources.read(source, options.fetch, options.limits.bytes)
         with containers.opened(data) as container:
             self.seconds = container.duration and container.duration / av.time_base
-        return stack.enter_context(closing(containers.sound_chunks(data, ItemOptions(), 0.0)))
+        return stack.enter_context(closing(containers.audio_chunks(data, ItemOptions(), 0.0)))

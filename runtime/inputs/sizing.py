@@ -1,4 +1,4 @@
-"""How large pictures and frames become, and which frames are taken. Arithmetic only."""
+"""How large images and frames become, and which frames are taken. Arithmetic only."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Size = tuple[int, int]  # height, width
 FRAME_MAX_TOKENS = 768
 _FRAME_MIN_TOKENS = 128
 _VIDEO_TOTAL_TOKENS = 115_200
-_PICTURE_MIN_TOKENS = 4
+_IMAGE_MIN_TOKENS = 4
 _RESIZED_MAX_TOKENS = 16_384
 _MAX_ASPECT = 200
 
@@ -25,11 +25,11 @@ def token_side(vision: VisionConfig) -> int:
     return vision.patch * vision.merge
 
 
-def picture_size(vision: VisionConfig, size: Size, item: ItemOptions, options: InputOptions) -> Size:
+def image_size(vision: VisionConfig, size: Size, item: ItemOptions, options: InputOptions) -> Size:
     side = token_side(vision)
     cap = options.image_max_tokens * side**2 if options.image_max_tokens else vision.max_pixels
     most = item.max_pixels or max(cap, item.min_pixels or 0)
-    return _snap(size, side, item.min_pixels or min(_PICTURE_MIN_TOKENS * side**2, most), most, item)
+    return _snap(size, side, item.min_pixels or min(_IMAGE_MIN_TOKENS * side**2, most), most, item)
 
 
 def _has_pixel_budget(item: ItemOptions, options: InputOptions) -> bool:
@@ -56,7 +56,7 @@ def _snap(size: tuple[float, float], side: int, least: float, most: float, item:
     """The nearest size in whole tokens, scaled into the range of areas where it falls outside."""
     if item.resized_height and item.resized_width:
         size = item.resized_height, item.resized_width
-        least, most = _PICTURE_MIN_TOKENS * side**2, _RESIZED_MAX_TOKENS * side**2
+        least, most = _IMAGE_MIN_TOKENS * side**2, _RESIZED_MAX_TOKENS * side**2
     if max(size) > _MAX_ASPECT * min(size):
         raise InputError(f"is {size[1]}x{size[0]}: one side may be at most {_MAX_ASPECT} times the other")
     tokens = [max(round(length / side), 1) for length in size]

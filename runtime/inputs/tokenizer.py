@@ -44,6 +44,8 @@ class TextStream:
 
 
 class Tokenizer:
+    """Text to token ids and back, and the chat template. A caller's text can never spell a special token."""
+
     def __init__(
         self,
         encode_text: Callable[[str], list[int]],

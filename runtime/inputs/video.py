@@ -26,12 +26,12 @@ class Timeline:
     packet_times: NDArray[np.float64]  # seconds from the origin
     keyframes: NDArray[np.int64]
     shown: NDArray[np.int64]  # frames in the order of display
-    origin: float  # on the file's clock: where picture or sound starts
+    origin: float  # on the file's clock: where image or audio starts
     rate: float  # mean frames a second
     slots: int  # frames that it would have at that rate throughout
     size: Size  # upright
     matrix: tuple[int, int, int, int]  # the display matrix's rotation and mirroring
-    has_sound: bool
+    has_audio: bool
 
     @property
     def nbytes(self) -> int:
@@ -46,11 +46,11 @@ class Timeline:
 def scan(data: bytes, max_pixels: int) -> Timeline:
     """Decodes one frame, for its size and orientation."""
     with opened(data) as container:
-        stream = _picture_track(container, max_pixels)
+        stream = _video_track(container, max_pixels)
         is_bare = stream.start_time is None  # no container: only the codec knows the rate
         header_rate = float((stream.codec_context.framerate if is_bare else stream.average_rate) or _FALLBACK_RATE)
         tick = float(stream.time_base or 0)
-        sound_start = start_seconds(container.streams.audio[0]) if container.streams.audio else None
+        audio_start = start_seconds(container.streams.audio[0]) if container.streams.audio else None
         rows: list[tuple[float, float, bool, bool]] = []
         first = None
         for packet in packets(container, stream):
@@ -71,7 +71,7 @@ def scan(data: bytes, max_pixels: int) -> Timeline:
     seconds = span + (durations[shown[-1]] or span / max(len(shown) - 1, 1) or 1 / header_rate)
     # Containers round timestamps, so the header's rate is the more exact where the two agree.
     rate = header_rate if abs(seconds * header_rate - len(shown)) < 0.5 else float(len(shown) / seconds)
-    origin = float(sound_start if sound_start is not None and sound_start < begin - SYNC_SECONDS else begin)
+    origin = float(audio_start if audio_start is not None and audio_start < begin - SYNC_SECONDS else begin)
 
     matrix = _display_matrix(first)
     return Timeline(
@@ -83,7 +83,7 @@ def scan(data: bytes, max_pixels: int) -> Timeline:
         slots=len(shown) + round((begin - origin) * rate),
         size=(first.width, first.height) if _swaps_sides(matrix) else (first.height, first.width),
         matrix=matrix,
-        has_sound=sound_start is not None,
+        has_audio=audio_start is not None,
     )
 
 
@@ -135,7 +135,7 @@ def _decode(
     data: bytes, needed: NDArray[np.bool_], wanted: set[int] | None, max_pixels: int
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     with opened(data) as container:
-        stream = _picture_track(container, max_pixels)
+        stream = _video_track(container, max_pixels)
         codec = stream.codec_context
         codec.thread_type = "AUTO"
         # H.264 marks the frames that no other leans on. HEVC's mark holds within one temporal layer only.
@@ -158,7 +158,7 @@ def _decode(
             is_whole = is_whole and not ends_run
 
 
-def _picture_track(container: InputContainer, max_pixels: int) -> av.VideoStream:
+def _video_track(container: InputContainer, max_pixels: int) -> av.VideoStream:
     for stream in container.streams.video:
         if not stream.disposition & av.stream.Disposition.attached_pic:  # a song's cover
             check_decoder(stream)

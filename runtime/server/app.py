@@ -12,9 +12,9 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from runtime import Omni
-from runtime.server.middleware.access_log import Outcomes
-from runtime.server.middleware.auth import Guard
-from runtime.server.middleware.limits import Traffic
+from runtime.server.middleware.access_log import AccessLogMiddleware
+from runtime.server.middleware.auth import AuthMiddleware
+from runtime.server.middleware.limits import LimitsMiddleware
 from runtime.server.realtime import routes as realtime
 from runtime.server.routes import chat, speech, status, transcriptions
 from runtime.server.service import Service
@@ -24,7 +24,7 @@ ROUTERS = (chat.router, speech.router, transcriptions.router, realtime.router, s
 
 
 def create_app(omni: Omni, settings: Settings) -> FastAPI:
-    """Routes and middleware only raise: `Outcomes` answers for them all. The caller closes `omni`."""
+    """Routes and middleware only raise: `AccessLogMiddleware` answers for them all. The caller closes `omni`."""
     service = Service(omni, settings)
 
     @asynccontextmanager
@@ -34,9 +34,9 @@ def create_app(omni: Omni, settings: Settings) -> FastAPI:
 
     middleware = [  # outermost first
         Middleware(CORSMiddleware, settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]),
-        Middleware(Outcomes, service.metrics),
-        Middleware(Guard, settings),
-        Middleware(Traffic, settings, service.metrics),
+        Middleware(AccessLogMiddleware, service.metrics),
+        Middleware(AuthMiddleware, settings),
+        Middleware(LimitsMiddleware, settings, service.metrics),
     ]
     app = FastAPI(openapi_url=None, lifespan=lifespan, middleware=middleware, exception_handlers={HTTPException: _pass})
     app.state.service = service

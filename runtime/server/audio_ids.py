@@ -5,24 +5,21 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from cachetools import TTLCache
-
+from runtime import LruCache
 from runtime.server.errors import invalid
 
 KEPT_SECONDS = 3600
 _KEPT_BYTES, _ENTRY_BYTES = 64 << 20, 512
 
 
-class SpokenTurns:
-    """The model reads its earlier turns as text, so no sound is kept."""
+class AudioIds:
+    """The text of recent spoken replies, by audio id. The model reads earlier turns as text, so no audio is kept."""
 
     def __init__(self, most_bytes: int = _KEPT_BYTES) -> None:
-        self._texts: TTLCache[str, str] = TTLCache(
-            most_bytes, KEPT_SECONDS, getsizeof=lambda text: sys.getsizeof(text) + _ENTRY_BYTES
-        )
+        self._texts = LruCache[str, str](max_size=most_bytes, lifetime=KEPT_SECONDS)
 
     def keep(self, audio_id: str, text: str) -> None:
-        self._texts[audio_id] = text
+        self._texts.put(audio_id, text, sys.getsizeof(text) + _ENTRY_BYTES)
 
     def restore(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [self._restored(message, f"messages[{index}].audio") for index, message in enumerate(messages)]

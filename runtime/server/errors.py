@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
-    """Clients retry 408, 409, 429 and 5xx, so what is wrong with a request never gets one of those."""
+    """An error as the client gets it. Clients retry 408, 409, 429 and 5xx, so a bad request gets none of those."""
 
     def __init__(self, status: int, message: str, code: str, param: str | None = None) -> None:
         super().__init__(message[:_MESSAGE_CHARACTERS].encode(errors="replace").decode())

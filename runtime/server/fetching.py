@@ -14,8 +14,7 @@ from urllib.parse import unquote
 import aiohttp
 from aiohttp.abc import AbstractResolver
 
-from runtime import InputError
-from runtime.inputs.sources import fetch_any
+from runtime import InputError, fetch_any
 from runtime.server.settings import Settings
 
 _MAX_REDIRECTS = 5

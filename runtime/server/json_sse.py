@@ -24,7 +24,7 @@ _MAX_SEPARATORS = 1_000_000
 
 
 class Fields(BaseModel):
-    """What is not listed is refused by name. A null is the same as leaving the field out."""
+    """A JSON object in a request. Unlisted fields are refused by name, and a null is the same as no field."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
@@ -68,7 +68,7 @@ def json_response(document: Json) -> Response:
 
 
 class Streamed(Response):
-    """The status waits for the first piece, so that a request which cannot start gets its own."""
+    """A streamed response. Its status waits for the first piece, so a request that cannot start gets an error's."""
 
     def __init__(self, pieces: AsyncGenerator[bytes, None], media_type: str) -> None:
         self._pieces, self.media_type, self.status_code, self.background = pieces, media_type, 200, None

@@ -13,6 +13,8 @@ _FACTORS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 5)
 
 
 class Metrics:
+    """One server's Prometheus collector. Replies are recorded as they end, and the engine is read at each scrape."""
+
     def __init__(self, omni: Omni) -> None:
         self._omni, self._registry = omni, CollectorRegistry()
         ProcessCollector(registry=self._registry)

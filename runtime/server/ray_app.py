@@ -18,6 +18,8 @@ _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 
 
 class Arguments(BaseModel):
+    """What `serve run` or a Serve config may pass to `build`."""
+
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
     model: str
@@ -31,6 +33,8 @@ class Arguments(BaseModel):
 
 @serve.ingress()
 class Replica:
+    """One model and its application, in one Ray actor."""
+
     def __init__(self, model: str, loading: dict[str, Any], settings: Settings) -> None:
         # The process that deploys has no use for torch.
         from runtime import Omni

@@ -12,10 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 from starlette.requests import HTTPConnection
 
-from runtime import Event, Events, Omni, Reply, Segment, Transcript
-from runtime.inputs.options import Limits
-from runtime.server.audio_ids import SpokenTurns
-from runtime.server.encoding import FORMATS, SAMPLE_RATE, encode
+from runtime import AUDIO_FORMATS, Event, Events, Limits, Omni, Reply, Segment, Transcript, encode_audio
+from runtime.server.audio_ids import AudioIds
 from runtime.server.errors import invalid
 from runtime.server.fetching import Fetcher
 from runtime.server.metrics import Metrics
@@ -23,9 +21,11 @@ from runtime.server.settings import Settings
 
 T = TypeVar("T")
 
+_WARM_UP_SAMPLES = 24_000  # a second
+
 
 class _Threads:
-    """A job waits here and not in the executor's queue, which would hold its media after its client had left."""
+    """A thread pool. Jobs wait here and not in the executor's queue, which would hold media after a client left."""
 
     def __init__(self, count: int, name: str) -> None:
         self._executor, self._free = ThreadPoolExecutor(count, name), asyncio.Semaphore(count)
@@ -42,9 +42,12 @@ class _Threads:
 
 
 class Service:
+    """What all routes share: the model, its thread pools, the server's limits and the metrics."""
+
     def __init__(self, omni: Omni, settings: Settings) -> None:
         self.omni, self.settings = omni, settings
-        self.metrics, self.spoken = Metrics(omni), SpokenTurns()
+        self.metrics = Metrics(omni)
+        self.audio_ids = AudioIds()
         self.calls = 0  # open on /v1/realtime
         self._quick = _Threads(settings.decode_threads, "omni-decode")
         self._slow = _Threads(settings.decode_threads, "omni-decode-slow")
@@ -95,8 +98,8 @@ class Service:
 
     def warm_up(self) -> None:
         """Whatever is imported or loaded on first use, so that the first client does not wait for it."""
-        silence = np.zeros(SAMPLE_RATE, np.float32)
-        files = {name: encode(silence, name) for name in FORMATS}
+        silence = np.zeros(_WARM_UP_SAMPLES, np.float32)
+        files = {name: encode_audio(silence, name) for name in AUDIO_FORMATS}
         if self.omni.speech_only:
             self.omni.speak("Ready.", max_audio_seconds=0.1).reply()
         else:

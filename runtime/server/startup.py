@@ -37,6 +37,8 @@ def bind(host: str, port: int, settings: Settings, *, unprotected: bool) -> sock
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server, which also logs its address once it is ready."""
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         gc.freeze()  # or each full collection would walk all of torch while streams wait

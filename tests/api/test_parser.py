@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from runtime.features.chat import _Verbatim
+from runtime.features.chat import _VerbatimFeed
 from runtime.features.parser import Parser, PieceKind
 from runtime.features.words import LONGEST_WORD, words
 from runtime.inputs.tokenizer import Tokenizer
-from runtime.models.config import Config
+from runtime.loading.checkpoint import read_config
 
 
 def call(body):
@@ -61,7 +61,7 @@ def test_every_cutting_gives_the_same_parts(case):
         parser, pieces, said = Parser(["END", "abcd", "bc"], tools=True, reasoning=False), [], []
         # Here a token's id is its text.
         handle = SimpleNamespace(say=lambda tokens, close, said=said: said.extend(tokens))
-        speaker = _Verbatim(handle, SimpleNamespace(encode=list))
+        speaker = _VerbatimFeed(handle, SimpleNamespace(encode=list))
         for chunk in [*chunks, ""]:
             pieces += (settled := parser.push(chunk, last=not chunk))
             speaker([chunk], chunk, settled, not chunk)
@@ -94,6 +94,6 @@ def test_words_do_not_depend_on_the_pieces():
 
 
 def test_words_encode_apart_as_they_do_together(hub_files):
-    tokenizer, chance = Tokenizer.from_folder(hub_files, Config.from_folder(hub_files)), random.Random(0)
+    tokenizer, chance = Tokenizer.from_folder(hub_files, read_config(hub_files)), random.Random(0)
     for text in [PROSE, *("".join(chance.choices(PROSE, k=40)) for _ in range(500))]:
         assert [token for word in words([text]) for token in tokenizer.encode(word)] == tokenizer.encode(text)

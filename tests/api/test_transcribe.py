@@ -10,7 +10,7 @@ from bench.support import media, speech
 from bench.support.speech import RATE
 from runtime import InputError, Segment, Transcript, Usage
 from runtime.features.transcribe import splitter
-from runtime.features.transcribe.transcriber import Transcriber, instruction, without_loops
+from runtime.features.transcribe.transcriber import Transcriber, transcription_prompt, without_loops
 from runtime.features.voice_activity import WINDOW, VoiceDetector
 from runtime.inputs.options import Limits
 from tests.api.script import settles
@@ -157,9 +157,9 @@ def test_bad_input_is_refused(builtin, audio, options, problem):
 
 
 def test_prompts_are_qwens():
-    assert instruction("zh-CN", None, None) == "请将这段中文语音转换为纯文本。"
-    assert instruction("FR", None, None) == "Transcribe the French audio into text."
-    assert instruction(None, None, None) == "Transcribe the audio into text."
+    assert transcription_prompt("zh-CN", None, None) == "请将这段中文语音转换为纯文本。"
+    assert transcription_prompt("FR", None, None) == "Transcribe the French audio into text."
+    assert transcription_prompt(None, None, None) == "Transcribe the audio into text."
 
 
 def test_formats(tmp_path):

@@ -12,7 +12,7 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
 )
 
 from runtime.inputs.tokenizer import Tokenizer
-from runtime.models.config import Config
+from runtime.loading.checkpoint import read_config
 from runtime.prompt import REPLY_START_ROWS
 
 
@@ -24,7 +24,7 @@ def seeded(examples):
 
 @functools.cache
 def load(folder):
-    config = Config.from_folder(folder)
+    config = read_config(folder)
     return config, Tokenizer.from_folder(folder, config), Qwen3OmniMoeProcessor.from_pretrained(folder)
 
 

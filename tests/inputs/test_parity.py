@@ -74,7 +74,7 @@ def test_pictures_have_the_same_pixels(tiny_folder, height, width, options):
 
 def test_a_huge_picture_gets_the_processors_cap(tiny_folder):
     patches = load(tiny_folder)[2].image_processor.get_number_of_image_patches(6000, 8000, {})
-    height, width = sizing.picture_size(CONFIG.vision, (6000, 8000), ItemOptions(), InputOptions())
+    height, width = sizing.image_size(CONFIG.vision, (6000, 8000), ItemOptions(), InputOptions())
     assert height * width == patches * 16**2
 
 

@@ -198,12 +198,12 @@ def test_closing_gives_everything_back(omni):
             call.push_frame(media.picture(64, 96, seed))
             say(call, voice(1), omni)
         pairs = call._turn.pairs
-        assert all(pair.kept.rows is not None for pair in pairs)
+        assert all(pair.encoded.rows is not None for pair in pairs)
         call.push_audio(quiet(0.2))
         assert call._replies.draft
     idle(omni)
     assert (omni.health().thinker_pages_held, omni.health().talker_pages_held) == (0, 0)
-    assert [pair.kept.rows for pair in pairs] == [None, None]
+    assert [pair.encoded.rows for pair in pairs] == [None, None]
     assert list(call) == []
     with pytest.raises(EngineError, match="closed"):
         call.push_audio(quiet(0.1))

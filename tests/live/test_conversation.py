@@ -62,7 +62,7 @@ def test_prompts_and_page_keys_are_chats_through_any_edits(source):
         made = []
         for prompt, usage in (
             conversation.prompt(SETTINGS, pending),
-            preparer.prepare(history, SETTINGS.inputs, tools=SETTINGS.options.tools),
+            preparer.prepare(history, SETTINGS.inputs, tools=SETTINGS.options.given["tools"]),
         ):
             thinker = thinker_rows(prompt)
             talker = talker_rows(prompt, thinker, config, config.speech, 0)

@@ -21,9 +21,9 @@ BLOCK_TOKENS, PAGE = 104, 16
 @pytest.fixture
 def encoded(monkeypatch):
     """The mel frames of each sound that the encoder is given."""
-    lengths, real = [], EncoderStage._sound
+    lengths, real = [], EncoderStage._audio_pieces
     monkeypatch.setattr(
-        EncoderStage, "_sound", lambda self, sound, at: lengths.append(len(sound.data)) or real(self, sound, at)
+        EncoderStage, "_audio_pieces", lambda self, sound, at: lengths.append(len(sound.data)) or real(self, sound, at)
     )
     return lengths
 

@@ -15,10 +15,10 @@ from websockets.sync.client import connect
 
 from bench.support import media
 from bench.support.waiting import eventually
-from runtime.inputs.containers import sound_chunks
+from runtime.encoding import pcm16
+from runtime.inputs.containers import audio_chunks
 from runtime.inputs.options import ItemOptions
-from runtime.server.encoding import pcm16
-from runtime.server.realtime import sound
+from runtime.server.realtime import audio_codec
 from tests.api.script import frames
 from tests.live.calling import KEY, MAX_CALLS, Loudness, idle, quiet, spoken, voice
 
@@ -161,9 +161,9 @@ def test_a_commit_with_a_picture_gives_chats_reply(url, omni):
 @pytest.mark.parametrize(("form", "name"), [("audio/pcmu", "g711_ulaw"), ("audio/pcma", "g711_alaw")])
 def test_g711(url, omni, form, name):
     def expanded(data):
-        return np.concatenate([samples for _, samples in sound_chunks(data, ItemOptions(format=name), 0.0)])
+        return np.concatenate([samples for _, samples in audio_chunks(data, ItemOptions(format=name), 0.0)])
 
-    encoder, tone = sound.Encoder(form), 0.5 * np.sin(np.arange(24_000, dtype=np.float32) / 10)
+    encoder, tone = audio_codec.Encoder(form), 0.5 * np.sin(np.arange(24_000, dtype=np.float32) / 10)
     line = base64.b64decode(encoder.push(tone)) + base64.b64decode(encoder.finish())
     np.testing.assert_allclose(expanded(line)[99:-99], tone[::3][99:-99], atol=0.02)
 

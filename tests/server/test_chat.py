@@ -10,7 +10,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from bench.support import media
-from runtime.server.audio_ids import SpokenTurns
+from runtime.server.audio_ids import AudioIds
 from runtime.server.errors import ApiError
 from tests.server.asking import CHAT, HELLO, SPOKEN, assert_same_sound, b64, decoded, lengths, refusal, uri, user
 
@@ -106,7 +106,7 @@ def test_a_later_turn_may_name_its_audio_alone(server, client):
 
 
 def test_the_oldest_spoken_turns_make_room():
-    turns = SpokenTurns(most_bytes=100_000)
+    turns = AudioIds(most_bytes=100_000)
     for number in range(1000):
         turns.keep(str(number), "")
     assert turns.restore([{"audio": {"id": "999"}}])[0]["content"] == ""

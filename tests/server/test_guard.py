@@ -8,9 +8,9 @@ from starlette.testclient import TestClient, WebSocketDenialResponse
 
 from runtime.cli import MISUSED, main
 from runtime.server.metrics import Metrics
-from runtime.server.middleware.access_log import Outcomes
-from runtime.server.middleware.auth import KEY_PROTOCOL, Guard
-from runtime.server.middleware.limits import Traffic
+from runtime.server.middleware.access_log import AccessLogMiddleware
+from runtime.server.middleware.auth import KEY_PROTOCOL, AuthMiddleware
+from runtime.server.middleware.limits import LimitsMiddleware
 from runtime.server.settings import Settings
 from runtime.server.startup import bind
 from tests.server.asking import CHAT, HELLO, refusal, send_raw, settle, status_of, user
@@ -80,7 +80,11 @@ def test_websockets_meet_the_same_rules(omni):
 
     def client(**chosen):
         settings, metrics = Settings(max_requests=1, **chosen), Metrics(omni)
-        layers = [Middleware(Outcomes, metrics), Middleware(Guard, settings), Middleware(Traffic, settings, metrics)]
+        layers = [
+            Middleware(AccessLogMiddleware, metrics),
+            Middleware(AuthMiddleware, settings),
+            Middleware(LimitsMiddleware, settings, metrics),
+        ]
         return TestClient(Starlette(routes=[WebSocketRoute("/", wait)], middleware=layers))
 
     def status(app, url="ws://localhost/", **arguments):

@@ -18,7 +18,7 @@ from bench.support.serving import serving
 from bench.support.waiting import eventually
 from runtime import BusyError, Segment
 from runtime.server.metrics import Metrics
-from runtime.server.middleware.limits import ClientGoneError, Traffic
+from runtime.server.middleware.limits import ClientGoneError, LimitsMiddleware
 from runtime.server.service import Service
 from runtime.server.settings import Settings
 from tests.server.asking import CHAT, ENDLESS, HELLO, SPOKEN, lengths, refusal, send_raw, settle, status_of, uri, user
@@ -133,14 +133,14 @@ def test_a_client_that_does_not_read_holds_no_slot(server):
         assert server.metric("omni_free_slots") == ENGINE["max_streams"]
 
 
-def exchange(traffic, body=b""):
+def request(limits, body=b""):
     """A request whose client stays, and never takes a byte."""
     messages = [{"type": "http.request", "body": body}]
 
     async def receive():
         return messages.pop() if messages else await asyncio.Future()
 
-    return traffic({"type": "http", "path": CHAT, "headers": []}, receive, lambda _: asyncio.Future())
+    return limits({"type": "http", "path": CHAT, "headers": []}, receive, lambda _: asyncio.Future())
 
 
 def test_a_stalled_reply_is_abandoned_and_bodies_share_a_budget(omni):
@@ -149,11 +149,11 @@ def test_a_stalled_reply_is_abandoned_and_bodies_share_a_budget(omni):
         await send({"type": "http.response.start"})
 
     async def both():
-        return await asyncio.gather(exchange(traffic, bytes(60)), exchange(traffic, bytes(60)), return_exceptions=True)
+        return await asyncio.gather(request(limits, bytes(60)), request(limits, bytes(60)), return_exceptions=True)
 
-    traffic = Traffic(app, Settings(client_timeout=0.05, max_held_bytes=100), Metrics(omni))
+    limits = LimitsMiddleware(app, Settings(client_timeout=0.05, max_held_bytes=100), Metrics(omni))
     assert list(map(type, asyncio.run(both()))) == [ClientGoneError, BusyError]
-    assert (traffic.requests, traffic.held_bytes) == (0, 0)
+    assert (limits.requests, limits.held_bytes) == (0, 0)
 
 
 def test_a_question_does_not_wait_behind_videos_and_their_threads_are_bounded(omni, monkeypatch):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import OrderedDict
 from collections.abc import Generator, Iterator
 from functools import partial
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from runtime.engine import sizes
 from runtime.engine.device import Graph, Stream
 from runtime.kernels.attention import PAGE_SIZE
+from runtime.lru import LruCache
 from runtime.models.mel import FFT_BATCHES
 from runtime.models.model import Model
 from runtime.prompt import AudioInput, Prompt, Span, VisualInput
@@ -22,7 +22,7 @@ from runtime.prompt import AudioInput, Prompt, Span, VisualInput
 # Yields None after a piece of a slice, and rows [count, planes, width] after each whole one.
 Pieces = Generator[Tensor | None, None, None]
 
-_KEPT_ENDINGS = 128
+_CACHED_ENDINGS = 128
 
 
 class EncoderStage:
@@ -37,7 +37,7 @@ class EncoderStage:
         self._clip_frames, self._tokens = (like.new_ones(1, dtype=torch.int32) for _ in range(2))
         self._graphs: dict[int, Graph] = {}
         # The page in which a medium ends is not cached, as it also holds the question. These rows fill it again.
-        self._endings: OrderedDict[bytes, Tensor] = OrderedDict()
+        self._endings = LruCache[bytes, Tensor](max_entries=_CACHED_ENDINGS)
 
     def tensors(self) -> list[Tensor]:
         return [self._mel, self._audio_rows, self._clip_frames, self._tokens]
@@ -67,20 +67,18 @@ class EncoderStage:
     def pieces(self, span: Span, first: int) -> Pieces:
         """A medium's rows from `first` on."""
         medium, left = span.medium, len(span.rows) - first
-        if left <= PAGE_SIZE and medium.key in self._endings:
-            self._endings.move_to_end(medium.key)
-            yield self._endings[medium.key][-left:]
+        if left <= PAGE_SIZE and (cached := self._endings.get(medium.key)) is not None:
+            yield cached[-left:]
             return
         ending: list[Tensor] = []
         for rows in (
             self._audio_pieces(medium, first) if isinstance(medium, AudioInput) else self._visual_pieces(medium, first)
         ):
             if rows is not None:
-                ending, left = [*ending[-1:], rows[-PAGE_SIZE:].clone()], left - len(rows)
+                ending = [*ending[-1:], rows[-PAGE_SIZE:].clone()]
+                left -= len(rows)
                 if left == 0 and sum(map(len, ending)) >= min(PAGE_SIZE, len(span.rows)):
-                    self._endings[medium.key] = torch.cat(ending)
-                    if len(self._endings) > _KEPT_ENDINGS:
-                        self._endings.popitem(last=False)
+                    self._endings.put(medium.key, torch.cat(ending))
             yield rows
 
     def _audio_pieces(self, clip: AudioInput, first: int) -> Pieces:
@@ -102,8 +100,8 @@ class EncoderStage:
             skip = 0
 
     def _visual_pieces(self, visual: VisualInput, first: int) -> Pieces:
-        if visual.kept and (kept := visual.kept.rows) is not None:
-            yield kept[first:]
+        if visual.encoded and (rows := visual.encoded.rows) is not None:
+            yield rows[first:]
             return
         vision, (pairs, height, width) = self.model.config.vision, visual.grid
         patches = height * width
@@ -126,8 +124,8 @@ class EncoderStage:
                         spent = block_cost
                         yield None
             except StopIteration as finished:
-                if visual.kept and visual.kept.wanted:
-                    visual.kept.rows = finished.value
+                if visual.encoded and visual.encoded.wanted:
+                    visual.encoded.rows = finished.value
                 yield finished.value[skip:]
             skip = 0
 
@@ -145,7 +143,8 @@ class _SpanRows:
         """A cached prefix starts a span part way, and a preemption starts it again."""
         wanted = int(self.span.rows.searchsorted(prompt_row))
         if wanted != self.first:
-            self.first, self.end, self.held, self.pieces = wanted, wanted, [], None
+            self.first = self.end = wanted
+            self.held, self.pieces = [], None
 
     @property
     def next_row(self) -> float:
@@ -153,7 +152,7 @@ class _SpanRows:
 
 
 class PromptMedia:
-    """One request's progress through its media."""
+    """One request's progress through its media: `advance` encodes them, and `take` hands the rows to prefill."""
 
     def __init__(self, prompt: Prompt) -> None:
         self._spans, self._length = [_SpanRows(span) for span in prompt.spans], len(prompt.token_ids)

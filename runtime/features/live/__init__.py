@@ -1,1 +1,1 @@
-"""Live calls: sound and pictures come in as they happen, and the reply is ready when the turn ends."""
+"""Live calls: audio and images come in as they happen, and the reply is ready when the turn ends."""

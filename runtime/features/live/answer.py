@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from runtime._core import PlaybackClock
 from runtime.engine.engine import Engine
 from runtime.engine.handle import RequestHandle
 from runtime.engine.request import Task
@@ -35,7 +36,10 @@ def text_heard(said: Said, seconds: float) -> str:
 
 
 class Answer:
-    """`deliver` gets each event or the error, on a thread of the answer's own, and None if it was held too long."""
+    """One reply of a call. The engine holds it after its first output, until `release`.
+
+    `deliver` gets each event or the error, on a thread of the answer's own, and None if it was held too long.
+    """
 
     def __init__(
         self,
@@ -45,7 +49,8 @@ class Answer:
         pending: Item | None,
         deliver: Callable[[Answer, Event | Exception | None], None],
     ) -> None:
-        self.id, self.settings, self.began = new_id(), settings, request.began
+        self.id = new_id()
+        self.settings, self.began = settings, request.began
         self.pending = pending  # the turn that it answers, if that was not in the history yet
         self.spoken = request.task.speech is not None
         self.placed = False  # in the history
@@ -53,9 +58,10 @@ class Answer:
         self.chunks: set[AudioChunk] = set()
         self.opened = threading.Event()  # its first output has been made, or never will be
         self._engine, self._deliver = engine, deliver
-        self._held, self._handles = True, list[RequestHandle]()
+        self._held = True
+        self._handles: list[RequestHandle] = []
         self._texts: list[str] = []
-        self._seconds = self._dry_at = 0.0
+        self._clock = PlaybackClock()
         self._finished = False
         self._events = chat.answer(self._submit, request)
         self._expiry = threading.Timer(HOLD_SECONDS, deliver, (self, None))
@@ -65,16 +71,16 @@ class Answer:
 
     @property
     def said(self) -> Said:
-        return Said("".join(self._texts), self._seconds if self._finished else None)
+        return Said("".join(self._texts), self._clock.received if self._finished else None)
 
     @property
     def playing(self) -> bool:
         """Whether a player that began with the first chunk is still at it."""
-        return time.monotonic() < self._dry_at
+        return self._clock.in_hand(time.monotonic()) > 0
 
     @property
     def seconds_played(self) -> float:
-        return self._seconds - max(0.0, self._dry_at - time.monotonic())
+        return self._clock.played(time.monotonic())
 
     def release(self) -> None:
         self._held = False
@@ -86,8 +92,7 @@ class Answer:
         if isinstance(event, TextDelta):
             self._texts.append(event.text)
         elif isinstance(event, AudioChunk):
-            seconds = len(event.samples) / Code2WavConfig.sample_rate
-            self._seconds, self._dry_at = self._seconds + seconds, max(self._dry_at, time.monotonic()) + seconds
+            self._clock.add(len(event.samples) / Code2WavConfig.sample_rate, time.monotonic())
             self.chunks.add(event)
         elif isinstance(event, Reply):
             self._finished = event.finish_reason != "audio_length"

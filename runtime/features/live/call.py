@@ -6,16 +6,15 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 
 from runtime.engine.engine import Engine
 from runtime.errors import EngineError, InputError
+from runtime.features.events import EventQueue
 from runtime.features.live.camera import Camera, read_frame
 from runtime.features.live.conversation import Conversation, new_id, spoken_turn
-from runtime.features.live.events import SpeechStarted, SpeechStopped, TurnCommitted
-from runtime.features.live.outbox import Outbox
 from runtime.features.live.replies import REFUSALS, Replies
 from runtime.features.live.settings import CallSettings
 from runtime.features.live.speculative_prefill import SpeculativePrefill
@@ -27,20 +26,27 @@ from runtime.inputs import audio
 from runtime.inputs.media import as_array
 from runtime.inputs.messages import naming
 from runtime.inputs.tokenizer import Tokenizer
+from runtime.keywords import AUDIO_SECONDS, CallOptions, MediaOptions
 from runtime.models.mel import LogMel
-from runtime.options import check_range
+from runtime.types import CallEvent, SpeechStarted, SpeechStopped, TurnCommitted
 
 
 class Call:
-    """Any thread may call its methods, none of which waits for the model. One reader iterates over its events."""
+    """A live conversation: audio and camera frames go in, and turns and replies come out as events.
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
-        self.events, self.settings = Outbox(), CallSettings()
-        self._engine, self._lock = engine, threading.RLock()
+    Any thread may call its methods, none of which waits for the model. One reader iterates over its events.
+    """
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, settings: CallOptions) -> None:
+        self.events = EventQueue[CallEvent]()
+        self.settings = CallSettings()
+        self._engine = engine
+        self._lock = threading.RLock()
         self._mel = LogMel(engine.config.audio, torch.device("cpu"))
-        self._microphone, self._camera = TurnDetector(self.settings.sample_rate), Camera()
+        self._turn_detector = TurnDetector(self.settings.sample_rate)
+        self._camera = Camera()
         self._conversation = Conversation(engine.config, tokenizer, engine.context, self.events.post)
-        self._ahead = SpeculativePrefill(engine, self._conversation)
+        self._speculative_prefill = SpeculativePrefill(engine, self._conversation)
         self._replies = Replies(engine, tokenizer, self._conversation, self.events, self._lock)
         self._transcripts = Transcripts(engine, tokenizer, self.events)
         self._turn: Turn | None = None
@@ -50,7 +56,7 @@ class Call:
     def replying(self) -> bool:
         return self._replies.active is not None
 
-    def update(self, **changes: Any) -> None:
+    def update(self, **changes: Unpack[CallOptions]) -> None:
         """Change settings from the next reply on. A new `sample_rate` or `detect_turns` clears the turn in progress."""
         with self._open():
             old, new = self.settings, self._settings_with(changes)
@@ -60,7 +66,7 @@ class Call:
             self.settings = new
             if (new.sample_rate, new.detect_turns) != (old.sample_rate, old.detect_turns):
                 self.clear()
-                self._microphone.change_rate(new.sample_rate)
+                self._turn_detector.change_rate(new.sample_rate)
 
     def push_audio(self, samples: object) -> None:
         """An array of any length at `sample_rate`, in any of the forms that `chat` takes."""
@@ -73,17 +79,17 @@ class Call:
                 audio.check_finite(piece)
         for second in (piece[at : at + rate] for piece in pieces for at in range(0, len(piece), rate)):
             with self._open():
-                for heard in self._microphone.push(second, self.settings):
-                    self._hear(heard)
+                for heard in self._turn_detector.push(second, self.settings):
+                    self._on_detected(heard)
         with self._open():
-            self._work_ahead()
+            self._speculate()
 
     def push_frame(self, picture: object) -> None:
         """What the camera sees now, at any rate. None says that it is off."""
         with self._open():
             if picture is None:
                 self._camera.clear()
-            position, settings = self._microphone.heard, self.settings
+            position, settings = self._turn_detector.heard, self.settings
             if picture is None or not self._camera.wants(position, settings):
                 return
         frame = read_frame(self._engine.config, picture, settings.inputs)
@@ -94,11 +100,11 @@ class Call:
         """End the turn now, and return its id. Without `reply`, one is still prepared, and waits for `respond`."""
         with self._open():
             if self._turn or not self.settings.detect_turns:
-                self._hear(self._microphone.rest())
+                self._on_detected(self._turn_detector.rest())
             if (turn := self._turn) is None:
                 raise InputError(f"there is no {'speech' if self.settings.detect_turns else 'sound'} to commit")
             self._end_turn(turn, reply=reply)
-            self._microphone.reset()
+            self._turn_detector.reset()
             return turn.id
 
     def clear(self) -> None:
@@ -107,17 +113,17 @@ class Call:
             if self._turn:
                 self._replies.drop_draft()
             self._turn = None
-            self._ahead.stop_prefill()
-            self._ahead.forget()
-            self._microphone.reset()
+            self._speculative_prefill.stop_prefill()
+            self._speculative_prefill.forget()
+            self._turn_detector.reset()
 
-    def respond(self, *, name: str | None = None, **changes: Any) -> None:
+    def respond(self, *, name: str | None = None, **changes: Unpack[CallOptions]) -> None:
         """Reply to the history as it stands, as after adding a tool's result. `changes` hold for this reply alone."""
         with self._open():
             settings = self._settings_with(changes)
             if self.replying:
                 raise InputError("a reply is in progress: wait for its end, or interrupt it")
-            if self._turn and self._microphone.preempted:  # that draft answers a turn which is not in the history
+            if self._turn and self._turn_detector.paused:  # that draft answers a turn which is not in the history
                 self._replies.drop_draft()
             self._replies.start(settings, name)
 
@@ -128,12 +134,17 @@ class Call:
 
     def truncate(self, name: str, seconds: float) -> str:
         """Say how much of a reply was really played. Returns the text that the history keeps."""
-        check_range("seconds", seconds, "max_audio_seconds")
+        AUDIO_SECONDS.check("seconds", seconds)
         with self._open():
             return self._replies.truncate(name, seconds)
 
     def add(
-        self, message: Mapping[str, Any], *, name: str | None = None, after: str | None = None, **inputs: Any
+        self,
+        message: Mapping[str, Any],
+        *,
+        name: str | None = None,
+        after: str | None = None,
+        **inputs: Unpack[MediaOptions],
     ) -> str:
         """Put a message into the history: last, after the one with the id `after`, or first if that is "root"."""
         entry = self._conversation.read(name or new_id(), message, self.settings.changed(inputs).inputs)
@@ -163,10 +174,10 @@ class Call:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __iter__(self) -> Outbox:
+    def __iter__(self) -> EventQueue[CallEvent]:
         return self.events
 
-    def __aiter__(self) -> Outbox:
+    def __aiter__(self) -> EventQueue[CallEvent]:
         return self.events
 
     @contextmanager
@@ -177,14 +188,14 @@ class Call:
             self._engine.check()
             yield
 
-    def _settings_with(self, changes: dict[str, Any]) -> CallSettings:
+    def _settings_with(self, changes: CallOptions) -> CallSettings:
         if not changes:
             return self.settings
         settings = self.settings.changed(changes)
         settings.options.speech(self._engine.config)  # refuses an unknown voice
         return settings
 
-    def _hear(self, heard: audio.Samples | Mark) -> None:
+    def _on_detected(self, heard: audio.Samples | Mark) -> None:
         if heard is Mark.STARTED and self.settings.interruptible:
             self._replies.interrupt(None, by_speech=True)
         elif heard is Mark.RESUMED:
@@ -194,7 +205,7 @@ class Call:
         elif not isinstance(heard, Mark) and len(heard):
             if self._turn and self._turn.tokens >= self._conversation.context(self.settings) // 2:
                 self._end_turn(self._turn, reply=False)
-            turn = self._turn or self._begin_turn(self._microphone.position - len(heard))
+            turn = self._turn or self._begin_turn(self._turn_detector.position - len(heard))
             turn.push(heard, self._camera)
 
     def _begin_turn(self, start: int) -> Turn:
@@ -204,25 +215,27 @@ class Call:
             self.events.post(SpeechStarted(self._turn.id, start / SAMPLE_RATE))
         return self._turn
 
-    def _work_ahead(self) -> None:
+    def _speculate(self) -> None:
         turn, replies = self._turn, self._replies
         if turn is None or replies.draft:
             return
         with suppress(*REFUSALS):  # the reply will meet the same refusal, and report it
-            if self._microphone.preempted and not replies.active:
+            if self._turn_detector.paused and not replies.active:
                 began = time.monotonic()
-                self._ahead.stop_prefill()
+                self._speculative_prefill.stop_prefill()
                 replies.prepare(self.settings, turn.whole(), began)
                 return
-            self._ahead.encode(turn, self.settings)
+            self._speculative_prefill.encode(turn, self.settings)
             if not replies.active:  # or else the history is about to change
-                self._ahead.prefill(turn, self.settings)
+                self._speculative_prefill.prefill(turn, self.settings)
 
     def _end_turn(self, turn: Turn, *, reply: bool) -> None:
-        began, replies, settings, self._turn = time.monotonic(), self._replies, self.settings, None
+        began = time.monotonic()
+        replies, settings = self._replies, self.settings
+        self._turn = None
         if reply and settings.interruptible:
             replies.interrupt(None, by_speech=True)
-        self._ahead.stop_prefill()
+        self._speculative_prefill.stop_prefill()
         if not settings.detect_turns:  # any draft is the last turn's
             replies.drop_draft()
         item = (replies.draft and replies.draft.pending) or turn.whole()
@@ -231,8 +244,8 @@ class Call:
                 replies.prepare(settings, item, began)
         self._conversation.append(spoken_turn(turn.id, item))
         if settings.detect_turns:
-            self.events.post(SpeechStopped(turn.id, (turn.start + turn.hearing.length) / SAMPLE_RATE))
-        self.events.post(committed := TurnCommitted(turn.id, turn.hearing.pieces))
+            self.events.post(SpeechStopped(turn.id, (turn.start + turn.mel.length) / SAMPLE_RATE))
+        self.events.post(committed := TurnCommitted(turn.id, turn.mel.pieces))
         answer = replies.draft
         if reply and replies.active:
             replies.queued = settings

@@ -21,19 +21,23 @@ _STALE_SECONDS = 2
 
 
 class Frame(NamedTuple):
+    """One camera image, resized for the encoder, with its content key."""
+
     pixels: Tensor
     key: bytes
 
 
 def read_frame(config: Config, source: object, options: InputOptions) -> Frame:
     with naming("frame"):
-        picture = Reader(config, options, MediaCache(), 0).picture(source)
-        size = sizing.frame_size(config.vision, picture.size, 1, ItemOptions(), options, FRAME_TOKENS)
-        pixels = images.resize(picture.pixels(), size).contiguous()
+        image = Reader(config, options, MediaCache(), 0).image(source)
+        size = sizing.frame_size(config.vision, image.size, 1, ItemOptions(), options, FRAME_TOKENS)
+        pixels = images.resize(image.pixels(), size).contiguous()
     return Frame(pixels, content_key(content=pixels.numpy()))
 
 
 class Camera:
+    """The last few seconds of frames. A frame's time is the count of audio samples pushed before it."""
+
     def __init__(self) -> None:
         self._frames: deque[tuple[int, Frame]] = deque()
 
@@ -56,4 +60,6 @@ class Camera:
         """The newest frame at that moment, or else the first since. None while the camera is off."""
         fresh = [(time, frame) for time, frame in self._frames if time >= position - _STALE_SECONDS * SAMPLE_RATE]
         earlier = [frame for time, frame in fresh if time <= position]
-        return earlier[-1] if earlier else fresh[0][1] if fresh else None
+        if earlier:
+            return earlier[-1]
+        return fresh[0][1] if fresh else None

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from runtime.errors import InputError
-from runtime.features.live.events import Trimmed
 from runtime.features.live.settings import CallSettings
 from runtime.inputs.cache import MediaCache
 from runtime.inputs.layout import TEMPLATE_ROWS, Ids, Item, Layout
@@ -19,7 +18,7 @@ from runtime.inputs.prepare import Preparer
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.models.config import Config, Json
 from runtime.prompt import Prompt
-from runtime.types import Usage
+from runtime.types import Trimmed, Usage
 
 
 def new_id() -> str:
@@ -35,6 +34,8 @@ class Said(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """One message of the history, with its media ready for the encoders."""
+
     id: str
     turn: Json  # as the template sees it
     items: Sequence[Item] = ()
@@ -46,6 +47,8 @@ def spoken_turn(name: str, item: Item) -> Entry:
 
 
 class Conversation:
+    """A call's history, and the prompts made from it. It drops the oldest turns when they outgrow the context."""
+
     def __init__(self, config: Config, tokenizer: Tokenizer, context: int, report: Callable[[Trimmed], None]) -> None:
         self.version = 0  # goes up with every change
         self._entries: list[Entry] = []
@@ -74,7 +77,9 @@ class Conversation:
             raise InputError(f"the history has {entry.id!r} already")
         if len(self._entries) >= self.context(settings) // 2:  # empty replies take no tokens, so trimming misses them
             raise InputError(f"the history has its limit of {len(self._entries):,} messages")
-        place = len(self._entries) if after is None else 0 if after == "root" else self._place(after) + 1
+        place = len(self._entries)
+        if after is not None:
+            place = 0 if after == "root" else self._place(after) + 1
         self._set(self._fitting([*self._entries[:place], entry, *self._entries[place:]], [], settings))
 
     def replace(self, entry: Entry) -> None:
@@ -96,11 +101,11 @@ class Conversation:
             self._keep(self._fitting(self._entries, last, settings, margin))
             (ids, starts), items = self._current_outline(last, settings), _items(self._entries + last)
         prompt = self._layout.fill(ids, list(zip(starts, items, strict=True)))
-        heard = sum(item.shape.audio_tokens for item in items)
+        audio_tokens = sum(item.shape.audio_tokens for item in items)
         images, videos = (
             sum(i.shape.visual_tokens for i in items if i.shape.kind == kind) for kind in ("image", "video")
         )
-        return prompt, Usage(len(prompt.token_ids), heard, images, videos)
+        return prompt, Usage(len(prompt.token_ids), audio_tokens, images, videos)
 
     def _set(self, entries: list[Entry]) -> None:
         self._entries = entries
@@ -120,7 +125,7 @@ class Conversation:
         return context - min(settings.inputs.reply_tokens, context // 4)
 
     def _fitting(self, entries: list[Entry], last: list[Entry], settings: CallSettings, margin: int = 0) -> list[Entry]:
-        """Trimming changes every page's key, so it is done seldom and takes much at once."""
+        """The entries that fit. Trimming loses the prefix cache, so it is done seldom and drops much at once."""
 
         def kept(cut: int) -> list[Entry]:
             return [entry for place, entry in enumerate(entries) if place >= cut or entry.turn["role"] == "system"]
@@ -141,7 +146,7 @@ class Conversation:
         return kept(cut)
 
     def _current_outline(self, last: list[Entry], settings: CallSettings) -> tuple[Ids, list[int]]:
-        key = self.version, settings.instructions, settings.options.tools, [entry.turn for entry in last]
+        key = self.version, settings.instructions, settings.options.given.get("tools"), [entry.turn for entry in last]
         if self._outlined is None or self._outlined[0] != key:
             self._outlined = key, self._outline(self._entries + last, settings)
         return self._outlined[1]
@@ -159,7 +164,7 @@ class Conversation:
                 turns.append(turn)
         kinds = [item.shape.kind for item in _items(entries)]
         turns = turns or [{"role": "user", "content": ""}]
-        return self._preparer.outline(turns, kinds, settings.inputs, settings.options.tools)
+        return self._preparer.outline(turns, kinds, settings.inputs, settings.options.given.get("tools"))
 
 
 def _items(entries: list[Entry]) -> list[Item]:

@@ -8,38 +8,45 @@ from dataclasses import replace
 
 from runtime.engine.engine import Engine
 from runtime.errors import BusyError, EngineError, InputError
+from runtime.features.events import EventQueue
 from runtime.features.live.answer import Answer, text_heard
 from runtime.features.live.conversation import Conversation, Entry, new_id
-from runtime.features.live.events import Failed, Interrupted, ReplyStarted
-from runtime.features.live.outbox import Outbox
 from runtime.features.live.settings import CallSettings
 from runtime.features.output_processor import PreparedRequest
 from runtime.inputs.layout import Item
 from runtime.inputs.tokenizer import Tokenizer
-from runtime.types import AudioChunk, Event, Reply, TextDelta, ToolCall
+from runtime.types import AudioChunk, CallEvent, Event, Failed, Interrupted, Reply, ReplyStarted, TextDelta, ToolCall
 
 REFUSALS = (InputError, BusyError, EngineError)
 
 
 class Replies:
-    """Its methods need the call's lock, which the answers' threads take for themselves."""
+    """Starts, publishes and interrupts a call's replies, and writes them into the history.
+
+    `draft` is prepared while the user pauses; `active` is being given. Callers must hold the call's lock.
+    """
 
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, conversation: Conversation, outbox: Outbox, lock: threading.RLock
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        conversation: Conversation,
+        events: EventQueue[CallEvent],
+        lock: threading.RLock,
     ) -> None:
         self.draft: Answer | None = None
         self.active: Answer | None = None
         self.queued: CallSettings | None = None  # a turn ended during a reply that may not be interrupted
         self._playing: Answer | None = None  # finished, and perhaps not yet heard to its end
         self._engine, self._tokenizer, self._conversation = engine, tokenizer, conversation
-        self._outbox, self._lock = outbox, lock
+        self._events, self._lock = events, lock
 
     def prepare(self, settings: CallSettings, pending: Item | None, began: float) -> Answer:
         prompt, usage = self._conversation.prompt(settings, pending)
-        options, room = settings.options, self._conversation.context(settings) - usage.prompt_tokens
-        task = options.task(self._engine.config, prompt)
+        room = self._conversation.context(settings) - usage.prompt_tokens
+        task = settings.options.task(self._engine.config, prompt)
         task = replace(task, text=task.text and replace(task.text, max_tokens=min(task.text.max_tokens, room)))
-        request = PreparedRequest(task, options, usage, self._tokenizer, began)
+        request = PreparedRequest(task, settings.options, usage, self._tokenizer, began)
         self.draft = Answer(self._engine, request, settings, pending, self._deliver)
         return self.draft
 
@@ -56,12 +63,14 @@ class Replies:
         try:
             answer = self.draft or self.prepare(settings, None, now)
         except REFUSALS as error:
-            self._outbox.post(started := ReplyStarted(name or new_id(), 0.0))
-            self._outbox.post(Failed(started.id, error))
+            self._events.post(started := ReplyStarted(name or new_id(), 0.0))
+            self._events.post(Failed(started.id, error))
             return
-        self.draft, self.active, self._playing, answer.id = None, answer, None, name or answer.id
+        self.draft = self._playing = None
+        self.active = answer
+        answer.id = name or answer.id
         answer.release()
-        self._outbox.post(ReplyStarted(answer.id, now - answer.began))
+        self._events.post(ReplyStarted(answer.id, now - answer.began))
         for event in answer.unreleased:
             self._publish(answer, event)
 
@@ -70,13 +79,13 @@ class Replies:
         self._playing = self.queued = None
         if answer is None:
             return False
-        self._outbox.withdraw(answer.chunks)
+        self._events.withdraw(lambda event: isinstance(event, AudioChunk) and event in answer.chunks)
         seconds = answer.seconds_played if seconds is None else seconds
         if self.active:
             self._finish(answer)
         entry = self._conversation.find(answer.id)
         text = self._cut(entry, seconds) if entry else ""
-        self._outbox.post(Interrupted(answer.id, seconds, text, by_speech))
+        self._events.post(Interrupted(answer.id, seconds, text, by_speech))
         return True
 
     def truncate(self, name: str, seconds: float) -> str:
@@ -108,10 +117,10 @@ class Replies:
     def _publish(self, answer: Answer, event: Event | Exception) -> None:
         if isinstance(event, Exception):
             self._finish(answer)
-            self._outbox.post(Failed(answer.id, event))
+            self._events.post(Failed(answer.id, event))
         else:
             self._record(answer, event)
-            self._outbox.post(event)
+            self._events.post(event)
         if self.queued and not self.active:
             settings, self.queued = self.queued, None
             self.start(settings)

@@ -2,52 +2,51 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
 
 from runtime.errors import InputError
-from runtime.features.transcribe.transcriber import instruction
+from runtime.features.transcribe.transcriber import transcription_prompt
 from runtime.inputs.audio import check_rate
 from runtime.inputs.options import InputOptions
-from runtime.options import Options, check_names, check_range
+from runtime.keywords import UNLIMITED, CallOptions, ChatOptions, MediaOptions, ReplyOptions
+from runtime.options import Options, pick
+from runtime.validation import Rule, between, check_fields, check_names
 
 MAX_FPS = 30
+_Switch = Annotated[bool, Rule("a bool", lambda value: isinstance(value, bool))]
 
 
 @dataclass(frozen=True)
 class CallSettings:
-    instructions: str = ""
-    sample_rate: int = 16_000
-    detect_turns: bool = True
-    speech_threshold: float = 0.5
-    prefix_seconds: float = 0.3
-    silence_seconds: float = 0.5
-    auto_reply: bool = True
-    interruptible: bool = True
-    follow_playback: bool = True
-    transcribe: bool = False
+    """A call's settings, checked. `changed` makes a new set from the keywords of `CallOptions`."""
+
+    instructions: Annotated[str, Rule("a str", lambda value: isinstance(value, str), shows_value=False)] = ""
+    sample_rate: Annotated[int, between(1, UNLIMITED)] = 16_000
+    detect_turns: _Switch = True
+    speech_threshold: Annotated[float, between(0.0, 1.0)] = 0.5
+    prefix_seconds: Annotated[float, between(0.0, 5.0)] = 0.3
+    silence_seconds: Annotated[float, between(0.0, 10.0)] = 0.5
+    auto_reply: _Switch = True
+    interruptible: _Switch = True
+    follow_playback: _Switch = True
+    transcribe: _Switch = False
     language: str | None = None
-    context: int = 32_768
-    keep: float = 0.5
+    context: Annotated[int, between(64, UNLIMITED)] = 32_768
+    keep: Annotated[float, between(0.0, 1.0)] = 0.5
     options: Options = field(default_factory=Options)
     inputs: InputOptions = field(default_factory=InputOptions)
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            default = getattr(CallSettings, name, None)
-            if isinstance(default, bool | str) and not isinstance(value, type(default)):
-                raise InputError(f"{name} must be a {type(default).__name__}, not a {type(value).__name__}")
-            if type(default) in (int, float):
-                check_range(name, "None" if value is None else value)
+        check_fields(self)
         check_rate(self.sample_rate)
-        instruction(self.language, None, None)
+        transcription_prompt(self.language, None, None)
         if self.inputs.fps > MAX_FPS:
             raise InputError(f"a call's fps may be at most {MAX_FPS}, not {self.inputs.fps:g}")
 
-    def changed(self, given: dict[str, Any]) -> CallSettings:
-        groups = [
-            {f.name for f in fields(kind)} - {"options", "inputs"} for kind in (CallSettings, Options, InputOptions)
-        ]
-        check_names(given, set().union(*groups))
-        own, options, inputs = ({name: given[name] for name in given.keys() & group} for group in groups)
-        return replace(self, options=replace(self.options, **options), inputs=replace(self.inputs, **inputs), **own)
+    def changed(self, given: Mapping[str, Any]) -> CallSettings:
+        check_names(given, CallOptions)
+        own = {name: value for name, value in given.items() if name not in ChatOptions.__annotations__}
+        options = self.options.changed(**pick(given, ReplyOptions))
+        return replace(self, options=options, inputs=replace(self.inputs, **pick(given, MediaOptions)), **own)

@@ -19,63 +19,65 @@ _ENCODES_AT_ONCE = 2
 
 
 class SpeculativePrefill:
+    """Encodes and prefills a turn while it is spoken, so that the reply finds most of it in the prefix cache."""
+
     def __init__(self, engine: Engine, conversation: Conversation) -> None:
         self._engine, self._conversation = engine, conversation
-        self._filling: RequestHandle | None = None
-        self._filled: object = None  # what the last prefill was made from
+        self._prefill: RequestHandle | None = None
+        self._prefilled: object = None  # what the last prefill was made from
         self._encoding: deque[RequestHandle] = deque()
         self._turn: Turn | None = None
-        self._kept: deque[tuple[int, EncoderOutput]] = deque()  # by the number of each pair
+        self._encoded: deque[tuple[int, EncoderOutput]] = deque()  # by the number of each pair
         self._pairs_seen = 0
 
     def prefill(self, turn: Turn, settings: CallSettings) -> None:
-        """The history at first, and then each block that closes or that a louder moment has changed."""
+        """Prefill the history and the turn's whole blocks, unless they are as they were last time."""
         closed = turn.closed()
-        state = turn, self._conversation.version, settings, closed and closed.sounds, bool(turn.pairs)
-        if state == self._filled:
+        state = turn, self._conversation.version, settings, closed and closed.audios, bool(turn.pairs)
+        if state == self._prefilled:
             return
-        self._filled = state
+        self._prefilled = state
         self.stop_prefill()
         # Room for one more block, so that the history is trimmed now and not when the reply is due.
         prompt, _ = self._conversation.prompt(settings, closed or turn.opening(), turn.block_tokens)
-        self._filling = self._engine.submit(self._filling_task(prompt, settings))
+        self._prefill = self._engine.submit(self._prefill_task(prompt, settings))
 
     def encode(self, turn: Turn, settings: CallSettings) -> None:
-        """A pair's rows lie among those of its block, so until that closes they wait on the device."""
+        """Encode new frame pairs now. Their rows interleave with audio, so they wait for their block's prefill."""
         if turn is not self._turn:
             self.forget()
             self._turn = turn
         new = list(enumerate(turn.pairs[self._pairs_seen :], self._pairs_seen))
         self._pairs_seen = len(turn.pairs)
-        self._kept += ((number, pair.kept) for number, pair in new if pair.kept)
-        while self._kept and self._kept[0][0] < turn.prefilled_pairs:
-            self._kept.popleft()[1].drop()
+        self._encoded += ((number, pair.encoded) for number, pair in new if pair.encoded)
+        while self._encoded and self._encoded[0][0] < turn.prefilled_pairs:
+            self._encoded.popleft()[1].drop()
         for _, pair in new[-_ENCODES_AT_ONCE:]:
             if len(self._encoding) == _ENCODES_AT_ONCE:
                 self._encoding.popleft().cancel()
-            task = replace(self._filling_task(self._alone(pair), settings), speech=None, encode_only=True)
+            task = replace(self._prefill_task(self._alone(pair), settings), speech=None, encode_only=True)
             self._encoding.append(self._engine.submit(task))
 
     def stop_prefill(self) -> None:
         """The pages that it has filled stay cached."""
-        if self._filling:
-            self._filling.cancel()
-        self._filling = None
+        if self._prefill:
+            self._prefill.cancel()
+        self._prefill = None
 
     def forget(self) -> None:
         """Let go of a turn's encoded pairs."""
         self._turn, self._pairs_seen = None, 0
         while self._encoding:
             self._encoding.pop().cancel()
-        while self._kept:
-            self._kept.pop()[1].drop()
+        while self._encoded:
+            self._encoded.pop()[1].drop()
 
     def _alone(self, pair: VisualInput) -> Prompt:
         config = self._engine.config
         shape = MediaShape((1, pair.grid[1] // config.vision.merge, pair.grid[2] // config.vision.merge))
         return Layout(config).build(item_ids(config, shape), [(0, Item(shape, (pair,)))])
 
-    def _filling_task(self, prompt: Prompt, settings: CallSettings) -> Task:
+    def _prefill_task(self, prompt: Prompt, settings: CallSettings) -> Task:
         task = settings.options.task(self._engine.config, prompt)
         return replace(
             task,

@@ -15,7 +15,11 @@ from runtime.prompt import AudioInput
 
 
 class _Block:
-    """Its key follows the floor only where the floor reaches it, so a louder moment changes no other block's key."""
+    """The log-mel levels of one encoder block.
+
+    Levels are clamped to a floor that rises with the turn's loudest moment. A block whose levels all lie above the
+    floor is unaffected, so it keeps its key and stays in the prefix cache.
+    """
 
     def __init__(self, chunks: list[Tensor], frames_before: int) -> None:
         self._levels = torch.cat(chunks)
@@ -23,7 +27,7 @@ class _Block:
         self._key = content_key("levels", frames_before > 0, content=self._levels.numpy())
         self._made: tuple[float, AudioInput] | None = None
 
-    def sound(self, floor: float) -> AudioInput:
+    def audio(self, floor: float) -> AudioInput:
         floor = max(floor, self._least)
         if self._made is None or self._made[0] != floor:
             key = content_key(floor, content=self._key)
@@ -32,6 +36,8 @@ class _Block:
 
 
 class StreamingMel:
+    """Computes a turn's mel features as audio arrives. They equal those of the same audio given whole."""
+
     def __init__(self, mel: LogMel) -> None:
         self.pieces: list[Samples] = []
         self.length = 0
@@ -83,4 +89,4 @@ class StreamingMel:
 
 
 def _floored(blocks: list[_Block], loudest: float) -> tuple[AudioInput, ...]:
-    return tuple(block.sound(loudest - DYNAMIC_RANGE) for block in blocks)
+    return tuple(block.audio(loudest - DYNAMIC_RANGE) for block in blocks)

@@ -7,28 +7,31 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 from runtime.engine.engine import Engine
 from runtime.errors import BusyError
+from runtime.features.events import EventQueue
 from runtime.features.live.answer import Answer
-from runtime.features.live.events import Failed, TurnCommitted, TurnTranscribed
-from runtime.features.live.outbox import Outbox
 from runtime.features.live.settings import CallSettings
-from runtime.features.transcribe.transcriber import Transcriber, instruction
+from runtime.features.transcribe.transcriber import Transcriber, transcription_prompt
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.options import Options
+from runtime.types import CallEvent, Failed, TurnCommitted, TurnTranscribed
 
-_MOST_WAITING = 16  # each holds its turn's sound
+_MOST_WAITING = 16  # each holds its turn's audio
 _SEGMENT_SECONDS = 30.0
 
 
 class Transcripts:
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, outbox: Outbox) -> None:
-        self._engine, self._tokenizer, self._outbox = engine, tokenizer, outbox
-        self._worker, self._places = ThreadPoolExecutor(1, "omni-transcript"), threading.Semaphore(_MOST_WAITING)
+    """Transcribes committed turns on one worker thread, and posts each result or failure to the call's events."""
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, events: EventQueue[CallEvent]) -> None:
+        self._engine, self._tokenizer, self._events = engine, tokenizer, events
+        self._worker = ThreadPoolExecutor(1, "omni-transcript")
+        self._places = threading.Semaphore(_MOST_WAITING)
 
     def add(self, turn: TurnCommitted, settings: CallSettings, answer: Answer | None) -> None:
         if self._places.acquire(blocking=False):
             self._worker.submit(self._transcribe, turn, settings, answer)
         else:
-            self._outbox.post(Failed(turn.id, BusyError(f"{_MOST_WAITING} turns are waiting for their transcripts")))
+            self._events.post(Failed(turn.id, BusyError(f"{_MOST_WAITING} turns are waiting for their transcripts")))
 
     def close(self) -> None:
         self._worker.shutdown(wait=False, cancel_futures=True)
@@ -36,17 +39,17 @@ class Transcripts:
     def _transcribe(self, turn: TurnCommitted, settings: CallSettings, answer: Answer | None) -> None:
         if answer:
             answer.opened.wait()
-        prompt = instruction(settings.language, None, None)
+        prompt = transcription_prompt(settings.language, None, None)
         job = Transcriber(self._engine, self._tokenizer, prompt, Options(), settings.inputs)
         try:
             self._check_open()
             transcript = job.run(turn.samples, _SEGMENT_SECONDS, progress=False, on_segment=self._check_open)
-            self._outbox.post(TurnTranscribed(turn.id, transcript))
+            self._events.post(TurnTranscribed(turn.id, transcript))
         except Exception as error:  # noqa: BLE001 (the reader gets it)
-            self._outbox.post(Failed(turn.id, error))
+            self._events.post(Failed(turn.id, error))
         finally:
             self._places.release()
 
     def _check_open(self, *_: object) -> None:
-        if self._outbox.closed:
+        if self._events.closed:
             raise CancelledError

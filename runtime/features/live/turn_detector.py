@@ -1,4 +1,4 @@
-"""Finds where turns start, pause and end in a stream of sound."""
+"""Finds where turns start, pause and end in a stream of audio."""
 
 from __future__ import annotations
 
@@ -18,15 +18,17 @@ _HYSTERESIS = 0.7  # speech that has begun goes on down to this share of the thr
 
 
 class Mark(enum.Enum):
+    """What happened at a point in the audio: speech began, went on after a pause, or ended its turn."""
+
     STARTED = enum.auto()
     RESUMED = enum.auto()
     ENDED = enum.auto()
 
 
 class TurnDetector:
-    """Gives the sound that belongs to turns, and marks between the pieces.
+    """Gives the audio that belongs to turns, and marks between the pieces.
 
-    A pause's sound is held back until speech resumes, so a turn is cut at the same sample however long the wait is.
+    A pause's audio is held back until speech resumes, so a turn is cut at the same sample however long the wait is.
     """
 
     def __init__(self, rate: int) -> None:
@@ -44,7 +46,8 @@ class TurnDetector:
         """Pass over all that is held back, and wait for new speech."""
         self.position += len(self._resampler.flush())
         self._give(len(self._held))
-        self._voice, self._speaking, self.preempted = VoiceDetector(), False, False
+        self._voice = VoiceDetector()
+        self._speaking = self.paused = False
         self._judged = 0
         self._run = 0  # windows in a row of speech between turns, or of silence in one
 
@@ -55,7 +58,7 @@ class TurnDetector:
     def rest(self) -> Samples:
         """What is held back of a turn that ends now."""
         self._held = np.concatenate((self._held, self._resampler.flush()))
-        return self._give(0 if self.preempted else len(self._held))
+        return self._give(0 if self.paused else len(self._held))
 
     def push(self, samples: Samples, settings: CallSettings) -> Iterator[Samples | Mark]:
         samples = self._resampler.push(samples)
@@ -71,21 +74,23 @@ class TurnDetector:
         self._run = self._run + 1 if chance >= settings.speech_threshold else 0
         self._give(max(0, self._judged - self._run * WINDOW - round(settings.prefix_seconds * SAMPLE_RATE)))
         if self._run == _START_WINDOWS:
-            self._speaking, self._run = True, 0
+            self._speaking = True
+            self._run = 0
             yield Mark.STARTED
             yield self._give(self._judged)
 
     def _in_turn(self, chance: float, settings: CallSettings) -> Iterator[Samples | Mark]:
         voiced = chance >= settings.speech_threshold * (1 if self._run else _HYSTERESIS)
         self._run = 0 if voiced else self._run + 1
-        if voiced and self.preempted:
-            self.preempted = False
+        if voiced and self.paused:
+            self.paused = False
             yield Mark.RESUMED
-        if not self.preempted:
+        if not self.paused:
             yield self._give(self._judged)
-            self.preempted = self._run >= _PAUSE_WINDOWS
+            self.paused = self._run >= _PAUSE_WINDOWS
         if self._run >= max(1, math.ceil(settings.silence_seconds * SAMPLE_RATE / WINDOW)):
-            self._speaking, self.preempted, self._run = False, False, 0
+            self._speaking = self.paused = False
+            self._run = 0
             yield Mark.ENDED
 
     def _give(self, count: int) -> Samples:

@@ -1,4 +1,4 @@
-"""Cuts a stream of sound at its pauses. No sample is in two clips, and every window that may be speech is in one."""
+"""Cuts a stream of audio at its pauses. No sample is in two clips, and every window that may be speech is in one."""
 
 from __future__ import annotations
 
@@ -19,11 +19,15 @@ ENOUGH = 256
 
 
 class Clip(NamedTuple):
+    """A stretch of the recording that is transcribed as one request."""
+
     start: int  # in samples
     samples: Samples
 
 
 class Splitter:
+    """Cuts one recording into clips of at most `max_seconds`, at pauses where it can. Long silences are left out."""
+
     def __init__(self, max_seconds: float) -> None:
         self.position = 0  # the samples taken so far
         self._most = int(max_seconds * SAMPLE_RATE / WINDOW)

@@ -18,7 +18,6 @@ from runtime.features.events import Events
 from runtime.features.output_processor import OutputProcessor, PreparedRequest
 from runtime.features.speak import RETRY_SECONDS
 from runtime.features.transcribe.splitter import Clip, Splitter
-from runtime.features.transcribe.transcript import Segment, Transcript
 from runtime.features.voice_activity import SAMPLE_RATE
 from runtime.inputs.cache import MediaCache
 from runtime.inputs.messages import naming
@@ -26,11 +25,10 @@ from runtime.inputs.options import InputOptions
 from runtime.inputs.prepare import Preparer
 from runtime.inputs.recording import Recording
 from runtime.inputs.tokenizer import Tokenizer
-from runtime.kernels.sampling import SamplingParams
-from runtime.options import UNLIMITED, Options, check_range
-from runtime.types import Reply, Usage
-
-OPTIONS = {*SamplingParams._fields, "max_tokens", "seed", "timeout", "limits", "fetch"}
+from runtime.keywords import UNLIMITED
+from runtime.options import Options
+from runtime.types import Reply, Segment, Transcript, Usage
+from runtime.validation import between
 
 # The languages that Qwen lists for speech input.
 LANGUAGES = {
@@ -47,7 +45,7 @@ _REPEATS = re.compile(r"(.{1,200}?)\1{4,}", re.DOTALL)
 _LOOP_CHARACTERS = 100  # "no, no, no, no, no" is speech
 
 
-def instruction(language: str | None, translate_to: str | None, prompt: str | None) -> str:
+def transcription_prompt(language: str | None, translate_to: str | None, prompt: str | None) -> str:
     """The prompts under "Setting for Evaluation" in Qwen's README."""
     if prompt is not None:
         if language or translate_to or not isinstance(prompt, str):
@@ -77,11 +75,13 @@ def _looped(reply: Reply) -> bool:
 
 
 class Transcriber:
+    """Transcribes one recording at background priority. A clip whose text loops is tried once more."""
+
     def __init__(
         self, engine: Engine, tokenizer: Tokenizer, prompt: str, options: Options, input_options: InputOptions
     ) -> None:
         self._engine, self._tokenizer, self._prompt = engine, tokenizer, prompt
-        self._options, self._input_options = replace(options, voice=None), input_options
+        self._options, self._input_options = options.changed(voice=None), input_options
         # No clip is heard twice, so none is kept.
         self._preparer = Preparer(engine.config, tokenizer, engine.context, MediaCache(max_entries=0))
         self._usage = Usage(0)
@@ -91,7 +91,7 @@ class Transcriber:
     def run(
         self, audio: object, max_seconds: float, progress: bool, on_segment: Callable[[Segment], object] | None
     ) -> Transcript:
-        check_range("max_segment_seconds", max_seconds)
+        between(1.0, 600.0).check("max_segment_seconds", max_seconds)
         splitter, segments = Splitter(max_seconds), []
         with naming("audio"), Recording(audio, SAMPLE_RATE, self._input_options) as recording:
             hidden = None if progress else True  # None shows it on a terminal only
@@ -125,8 +125,8 @@ class Transcriber:
         content = [{"type": "audio", "audio": (clip.samples, SAMPLE_RATE)}, self._prompt]
         prompt, usage = self._preparer.prepare([{"role": "user", "content": content}], self._input_options)
         budget = _BASE_TOKENS + _TOKENS_PER_SECOND * len(clip.samples) // SAMPLE_RATE + self._reasoning_tokens
-        most = options.max_tokens or min(budget, config.generation.get("max_new_tokens") or UNLIMITED)
-        task = replace(replace(options, max_tokens=most).task(config, prompt), priority=Priority.BACKGROUND)
+        most = options.given.get("max_tokens") or min(budget, config.generation.get("max_new_tokens") or UNLIMITED)
+        task = replace(options.changed(max_tokens=most).task(config, prompt), priority=Priority.BACKGROUND)
         request = PreparedRequest(task, options, usage, self._tokenizer, began)
         while True:
             try:
@@ -145,7 +145,9 @@ class Transcriber:
             self._reasoning_tokens = _REASONING_TOKENS
         if _looped(reply):
             # A greedy loop repeats for ever; a little chance and a penalty lead out of it.
-            again = replace(self._options, temperature=0.4, repetition_penalty=1.1, seed=self._options.seed or 0)
+            again = self._options.changed(
+                temperature=0.4, repetition_penalty=1.1, seed=self._options.given.get("seed") or 0
+            )
             reply = self._count(self._start(clip, again).reply())
         start, end = clip.start / SAMPLE_RATE, (clip.start + len(clip.samples)) / SAMPLE_RATE
         return Segment(start, end, without_loops(reply.text).strip(), _looped(reply))

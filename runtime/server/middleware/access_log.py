@@ -22,8 +22,11 @@ def start_logging() -> None:
     logging.getLogger("runtime").setLevel(logging.INFO)
 
 
-class Outcomes:
-    """No exception passes it, since the layers above would log its message."""
+class AccessLogMiddleware:
+    """Logs and counts each request, and answers an exception with an error object.
+
+    No exception passes it, since the layers above would log its message.
+    """
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics

@@ -21,7 +21,9 @@ def route_path(scope: Scope) -> str:
     return path.removeprefix(scope.get("root_path", ""))
 
 
-class Guard:
+class AuthMiddleware:
+    """Refuses a foreign origin and a wrong API key, or, on a server with no keys, an unknown host name."""
+
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._origins = app, settings.allowed_origins
         self._hosts = {"localhost", *(host.lower() for host in settings.allowed_hosts)}

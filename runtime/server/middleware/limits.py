@@ -20,7 +20,9 @@ class ClientGoneError(Exception):
     """The client left, or stopped reading, before its reply was whole."""
 
 
-class Traffic:
+class LimitsMiddleware:
+    """Counts the requests in progress and their bodies' bytes, and refuses those over the limits."""
+
     def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self.app, self.settings = app, settings
         self.requests = self.held_bytes = 0
@@ -32,20 +34,20 @@ class Traffic:
             return await self.app(scope, receive, send)
         if self.requests >= self.settings.max_requests:
             raise BusyError(f"the server has its limit of {self.requests:,} requests in progress; try again later")
-        exchange = _Exchange(self, receive, send)
+        request = _LimitedRequest(self, receive, send)
         self.requests += 1
         try:
-            return await exchange.run(scope)
+            return await request.run(scope)
         finally:
             self.requests -= 1
-            self.held_bytes -= exchange.body_bytes
+            self.held_bytes -= request.body_bytes
 
 
-class _Exchange:
-    """One request or WebSocket. A WebSocket's handler learns for itself that its client has left."""
+class _LimitedRequest:
+    """Holds one request or WebSocket to its size and time limits, and cancels a request whose client has left."""
 
-    def __init__(self, traffic: Traffic, receive: Receive, send: Send) -> None:
-        self._traffic, self._settings = traffic, traffic.settings
+    def __init__(self, limits: LimitsMiddleware, receive: Receive, send: Send) -> None:
+        self._limits, self._settings = limits, limits.settings
         self._next_message, self._deliver = receive, send
         self._loop = asyncio.get_running_loop()
         self._body_due = self._loop.time() + self._settings.client_timeout
@@ -60,7 +62,7 @@ class _Exchange:
         receive = self._receive if scope["type"] == "http" else self._next_message
         try:
             async with self._life:
-                await self._traffic.app(scope, receive, self._send)
+                await self._limits.app(scope, receive, self._send)
         except TimeoutError:
             if self._life.expired():
                 raise ClientGoneError from None
@@ -86,9 +88,9 @@ class _Exchange:
             raise ClientGoneError
         size = len(message.get("body", b""))
         self.body_bytes += size
-        self._traffic.held_bytes += size
+        self._limits.held_bytes += size
         self._check_size(self.body_bytes)
-        if self._traffic.held_bytes > self._settings.max_held_bytes:
+        if self._limits.held_bytes > self._settings.max_held_bytes:
             raise BusyError("the server holds too many large requests; try again later")
         if not message.get("more_body"):
             self._watcher = asyncio.create_task(self._watch())

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Fields, Json
-from runtime.server.realtime import sound
+from runtime.server.realtime import audio_codec
 from runtime.server.routes.chat_request import Sampling, SpeechSampling
 
 Id = Annotated[str, Field(min_length=1, max_length=128)]
@@ -18,6 +18,8 @@ _HOLDS = {"input_audio": "audio", "input_image": "image_url", "output_audio": "t
 
 
 class _Part(Fields):
+    """One part of a message's content."""
+
     type: Literal["input_text", "input_audio", "input_image", "output_text", "output_audio", "text", "audio"]
     text: str | None = None
     audio: str | None = None
@@ -27,18 +29,23 @@ class _Part(Fields):
 
     @property
     def field(self) -> str:
-        """The one that the model gets. A client that restores a history has only the words of its sound."""
+        """The one that the model gets. A client that restores a history has only the words of its audio."""
         return "transcript" if self.type == "input_audio" and self.audio is None else _HOLDS.get(self.type, "text")
 
     def content(self, form: str, param: str) -> Json:
         if (value := getattr(self, field := self.field)) is None:
             raise invalid(param, f"{self.type} needs {_HOLDS.get(self.type, 'text')}")
         if field == "audio":
-            return {"type": "audio", "audio": (sound.decode(value, form, f"{param}.audio"), sound.rate_of(form))}
+            return {
+                "type": "audio",
+                "audio": (audio_codec.decode(value, form, f"{param}.audio"), audio_codec.rate_of(form)),
+            }
         return {"type": "image", "image": value} if field == "image_url" else {"type": "text", "text": value}
 
 
 class Item(Fields):
+    """A message, a function call or its output, as a client adds it to the conversation."""
+
     type: Literal["message", "function_call", "function_call_output"]
     id: Id | None = None
     object: Literal["realtime.item"] = "realtime.item"
@@ -72,41 +79,59 @@ class Item(Fields):
 
 
 class Bare(Fields):
+    """What every client event has."""
+
     type: str
     event_id: str | None = None
 
 
 class SessionUpdate(Bare):
+    """`session.update`: changes the settings that it names."""
+
     session: Json
 
 
 class AudioAppend(Bare):
+    """`input_audio_buffer.append`: more microphone audio, in base64."""
+
     audio: str
 
 
 class ImageAppend(Bare):
+    """`input_image_buffer.append`: a camera frame, or none to turn the camera off."""
+
     image: str | None = None
 
 
 class ItemCreate(Bare):
+    """`conversation.item.create`: adds to the history."""
+
     item: Item
     previous_item_id: Id | None = None
 
 
 class AboutItem(Bare):
+    """`conversation.item.retrieve` or `conversation.item.delete`."""
+
     item_id: Id
 
 
 class ItemTruncate(AboutItem):
+    """`conversation.item.truncate`: how much of a reply was played."""
+
     content_index: Literal[0]
     audio_end_ms: int = Field(ge=0)
 
 
 class _ResponseAudio(Fields):
+    """One response's voice and format."""
+
     output: Json = Field({})
 
 
 class _Response(Sampling, SpeechSampling):
+    """Settings that hold for one response alone."""
+
     metadata: dict[str, str] | None = None
     conversation: Literal["auto"] = "auto"
 
@@ -125,8 +150,12 @@ class _Response(Sampling, SpeechSampling):
 
 
 class ResponseCreate(Bare):
+    """`response.create`: asks for a reply to the history."""
+
     response: _Response = _Response()
 
 
 class ResponseCancel(Bare):
+    """`response.cancel`: stops the reply in progress."""
+
     response_id: str | None = None

@@ -13,11 +13,10 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 import runtime
 from runtime import Call, CallEvent, EngineError
-from runtime.features.live.conversation import new_id
 from runtime.server.errors import ApiError, as_api_error, invalid
 from runtime.server.json_sse import Json, parse_json, token_usage
+from runtime.server.realtime import audio_codec
 from runtime.server.realtime import client_events as client
-from runtime.server.realtime import sound
 from runtime.server.realtime.items import Items
 from runtime.server.realtime.response import AUDIO_DELTA, Response
 from runtime.server.realtime.session import Session
@@ -29,7 +28,13 @@ _BACKLOG = 1024  # unsent events at which the client's own are no longer read
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
 
+def _item_id() -> str:
+    return f"item_{secrets.token_hex(12)}"
+
+
 class Connection:
+    """Joins one WebSocket to one `Call`. A bad event gets an error event, and the call goes on."""
+
     def __init__(self, websocket: WebSocket, service: Service, session: Session, call: Call) -> None:
         self._websocket, self._service, self._session, self._call = websocket, service, session, call
         self._outgoing: asyncio.Queue[Json] = asyncio.Queue()
@@ -106,11 +111,11 @@ class Connection:
             case "input_audio_buffer.append":
                 form = self._session.audio.input.format.type
                 await self._do(
-                    call.push_audio, sound.decode(client.AudioAppend.model_validate(event).audio, form, "audio")
+                    call.push_audio, audio_codec.decode(client.AudioAppend.model_validate(event).audio, form, "audio")
                 )
             case "input_image_buffer.append":
                 image = client.ImageAppend.model_validate(event).image
-                await self._do(call.push_frame, None if image is None else sound.from_base64(image, "image"))
+                await self._do(call.push_frame, None if image is None else audio_codec.from_base64(image, "image"))
             case "input_audio_buffer.commit":
                 try:
                     await self._do(call.commit, reply=False)
@@ -149,7 +154,7 @@ class Connection:
                 raise invalid("type", f"{kind!r:.80} is not an event that this server takes")
 
     async def _create_item(self, event: client.ItemCreate) -> None:
-        item, name = event.item, event.item.id or new_id()
+        item, name = event.item, event.item.id or _item_id()
         message, inputs = item.message(self._session.audio.input.format.type), self._service.input_options()
         await self._do(self._call.add, message, name=name, after=event.previous_item_id, **inputs)
         shown = item.as_json() | {"id": name}
@@ -159,7 +164,7 @@ class Connection:
     async def _create_response(self, event: client.ResponseCreate) -> None:
         if self._call.replying:
             raise ApiError(400, "a response is in progress", "conversation_already_has_active_response")
-        session, name = self._session.changed(event.response.changes()), new_id()
+        session, name = self._session.changed(event.response.changes()), _item_id()
         self._asked[name] = session, event.response.metadata
         try:
             await self._do(self._call.respond, name=name, **session.settings(self._service))

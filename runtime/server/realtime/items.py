@@ -11,7 +11,7 @@ Send = Callable[..., None]  # an event's type, then its fields
 
 
 class Items:
-    """An item is replaced and never changed, since an event that holds it may still be waiting to be sent."""
+    """The conversation's items in order. Each is replaced, never changed, as an unsent event may still hold it."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
@@ -31,7 +31,11 @@ class Items:
         return self._items[name]
 
     def add(self, item: Json, after: str | None = None) -> None:
-        place = 0 if after == "root" else self._order.index(after) + 1 if after in self._items else len(self._order)
+        place = len(self._order)
+        if after == "root":
+            place = 0
+        elif after in self._items:
+            place = self._order.index(after) + 1
         self._order.insert(place, item["id"])
         self._items[item["id"]] = item
         self._tell("conversation.item.added", item)

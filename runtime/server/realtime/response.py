@@ -7,7 +7,7 @@ from dataclasses import asdict
 from runtime import AudioChunk, Interrupted, Reply, ReplyStarted, TextDelta, ToolCall
 from runtime.server.errors import ApiError
 from runtime.server.json_sse import Json, token_usage
-from runtime.server.realtime import sound
+from runtime.server.realtime import audio_codec
 from runtime.server.realtime.items import Items, Send
 from runtime.server.realtime.session import Session
 
@@ -15,12 +15,14 @@ AUDIO_DELTA = "response.output_audio.delta"
 
 
 class Response:
+    """Sends one reply's events, from `response.created` to `response.done`."""
+
     def __init__(
         self, started: ReplyStarted, session: Session, metadata: Json | None, items: Items, send: Send
     ) -> None:
         self.id, self.item_id = started.id.replace("item", "resp", 1), started.id
         self._head_start, self._speaks, self._items, self._send = started.head_start, session.speaks, items, send
-        self._encoder = sound.Encoder(session.audio.output.format.type)
+        self._encoder = audio_codec.Encoder(session.audio.output.format.type)
         self._output: list[Json] = []
         self._texts: list[str] = []
         self._place: Json = {}  # of the message's one part, once it has begun

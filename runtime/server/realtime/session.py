@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from runtime.server.json_sse import Fields, Json
-from runtime.server.realtime.sound import rate_of
+from runtime.server.realtime.audio_codec import rate_of
 from runtime.server.routes.chat_request import Sampling, SpeechSampling
 from runtime.server.service import Service
 from runtime.server.voices import VoiceName, choose_voice
@@ -18,11 +18,15 @@ _NESTED = ("audio", "input", "output")  # an update keeps what it leaves out of 
 
 
 class _Format(Fields):
+    """PCM at 24 kHz, or G.711."""
+
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
     rate: Literal[24000] | None = None
 
 
 class _Detection(Fields):
+    """How the server finds the end of a turn, and what it then does."""
+
     type: Literal["server_vad", "semantic_vad"] = "server_vad"
     threshold: float = Field(default=0.5, ge=0, le=1)
     prefix_padding_ms: int = Field(default=300, ge=0, le=5000)
@@ -33,6 +37,8 @@ class _Detection(Fields):
 
 
 class _Transcription(Fields):
+    """Asks for a transcript of each of the user's turns."""
+
     language: str | None = None
     # Hints, which are not used.
     model: str | None = None
@@ -43,6 +49,8 @@ class _Transcription(Fields):
 
 
 class _Input(Fields):
+    """The client's audio."""
+
     format: _Format = _Format(rate=24000)
     turn_detection: _Detection | None = None
     transcription: _Transcription | None = None
@@ -50,17 +58,23 @@ class _Input(Fields):
 
 
 class _Output(Fields):
+    """The model's speech."""
+
     format: _Format = _Format(rate=24000)
     voice: VoiceName | None = None
     speed: float = Field(default=1.0, ge=1, le=1)
 
 
 class _Audio(Fields):
+    """Audio settings in each direction."""
+
     input: _Input = _Input()
     output: _Output = _Output()
 
 
 class _Tool(Fields):
+    """A function that the model may call."""
+
     type: Literal["function"] = "function"
     name: str
     description: str | None = None
@@ -68,11 +82,15 @@ class _Tool(Fields):
 
 
 class _Retention(Fields):
+    """The share of the context that is kept when the history is trimmed."""
+
     type: Literal["retention_ratio"]
     retention_ratio: float = Field(ge=0, le=1)
 
 
 class Session(Sampling, SpeechSampling):
+    """A realtime session's settings. `changed` applies an update, and `settings` gives `Omni.live`'s keywords."""
+
     type: Literal["realtime"] = "realtime"
     instructions: str = ""
     output_modalities: list[Literal["text", "audio"]] = Field(["audio"], min_length=1)

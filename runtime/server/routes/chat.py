@@ -11,9 +11,8 @@ from contextlib import aclosing
 
 from fastapi import APIRouter, Request, Response
 
-from runtime import AudioChunk, Event, Logprob, ReasoningDelta, Reply, TextDelta, ToolCall
+from runtime import AudioChunk, Event, Logprob, ReasoningDelta, Reply, StreamEncoder, TextDelta, ToolCall, encode_audio
 from runtime.server.audio_ids import KEPT_SECONDS
-from runtime.server.encoding import StreamEncoder, encode
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Json, event_stream, json_response
 from runtime.server.routes.chat_request import ChatRequest
@@ -33,6 +32,8 @@ async def complete(request: Request) -> Response:
 
 
 class _Completion:
+    """Answers one chat request, as one JSON body or as a stream of chunks."""
+
     def __init__(self, service: Service, asked: ChatRequest) -> None:
         self._service, self.asked = service, asked
         name, now = secrets.token_hex(16), int(time.time())
@@ -50,7 +51,7 @@ class _Completion:
             message["content"] = reply.text or None
             message["tool_calls"] = message["tool_calls"][: None if self.asked.parallel_tool_calls else 1]
         if reply.audio is not None:
-            file = await asyncio.to_thread(encode, reply.audio, self.asked.audio.format)
+            file = await asyncio.to_thread(encode_audio, reply.audio, self.asked.audio.format)
             message["audio"] = self._audio_header | {"data": _base64(file), "transcript": reply.text}
         choice = {"index": 0, "message": message, "logprobs": _logprobs(reply.logprobs)} | _ending(reply)
         body = {"object": "chat.completion", "choices": [choice], "usage": self._usage(reply)}
@@ -70,7 +71,7 @@ class _Completion:
                         yield self._chunk({"tool_calls": [{"index": calls} | event.as_openai()]})
                         calls += 1
                     case AudioChunk() if self._service.settings.vllm_audio_chunks:
-                        file = await asyncio.to_thread(encode, event.samples, self.asked.audio.format)
+                        file = await asyncio.to_thread(encode_audio, event.samples, self.asked.audio.format)
                         yield self._chunk({"content": _base64(file)}) | {"modality": "audio"}
                     case AudioChunk():
                         if piece := self._aligned(await encoder.push(event.samples)):
@@ -86,7 +87,7 @@ class _Completion:
 
     async def _events(self) -> AsyncGenerator[Event, None]:
         service, wanted = self._service, self.asked.wants_reasoning
-        messages = service.spoken.restore(self.asked.sized_messages())
+        messages = service.audio_ids.restore(self.asked.sized_messages())
         async with aclosing(service.stream(messages, **self.asked.options(service.omni))) as events:
             async for event in events:
                 # The checkpoint decides, and reasoning can only open a reply.
@@ -94,12 +95,13 @@ class _Completion:
                     raise invalid("enable_thinking", f"this model {'does not reason' if wanted else 'always reasons'}")
                 wanted = None
                 if isinstance(event, Reply) and self.asked.speaks:
-                    service.spoken.keep(str(self._audio_header["id"]), event.text)
+                    service.audio_ids.keep(str(self._audio_header["id"]), event.text)
                 yield event
 
     def _chunk(self, delta: Json, **fields: object) -> Json:
         if not self._opened:
-            self._opened, delta = True, {"role": "assistant"} | delta
+            self._opened = True
+            delta = {"role": "assistant"} | delta
         choice = {"index": 0, "delta": delta, "finish_reason": None} | fields
         modality = {"modality": "text"} if self._service.settings.vllm_audio_chunks else {}
         return self._header | {"object": "chat.completion.chunk", "choices": [choice]} | modality
@@ -111,7 +113,8 @@ class _Completion:
 
     def _audio(self, **fields: str) -> Json:
         """The id and the expiry go once, since the SDK's helper joins strings and adds numbers."""
-        header, self._audio_opened = {} if self._audio_opened else self._audio_header, True
+        header = {} if self._audio_opened else self._audio_header
+        self._audio_opened = True
         return {"audio": header | fields}
 
     def _aligned(self, data: bytes) -> bytes:

@@ -2,41 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, create_model
 
-from runtime import Omni
-from runtime.server.encoding import FormatName
+from runtime import AudioFormat, Omni, SpeechOptions, TextOptions
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Fields, Json
 from runtime.server.voices import VoiceName, choose_voice
 
-_SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty")
+
+def _fields_of(options: type) -> type[Fields]:
+    """A request field for each of these options of the Python API, which checks their ranges."""
+    fields: Json = {name: (kind, None) for name, kind in get_type_hints(options).items()}
+    return create_model(options.__name__, __base__=Fields, **fields)
 
 
-class Sampling(Fields):
-    """Ranges are the Python API's to check."""
+class Sampling(_fields_of(TextOptions), Fields):  # type: ignore[misc]
+    """The fields that shape a reply's text."""
 
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: int | None = None
     stop: Annotated[list[str], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] | None = None
 
 
-class SpeechSampling(Fields):
-    max_audio_seconds: float | None = None
-    min_audio_seconds: float | None = None
-    talker_temperature: float | None = None
-    talker_top_k: int | None = None
-    talker_top_p: float | None = None
-    talker_repetition_penalty: float | None = None
+class SpeechSampling(_fields_of(SpeechOptions), Fields):  # type: ignore[misc]
+    """The fields that shape a reply's speech."""
+
+
+_TALKER_SAMPLING = [name for name in Sampling.model_fields if f"talker_{name}" in SpeechSampling.model_fields]
+_THINKER_ONLY = [n for n in Sampling.model_fields if n not in (*_TALKER_SAMPLING, "min_tokens", "max_tokens", "seed")]
 
 
 class _Stage(Sampling):
@@ -49,24 +42,34 @@ class _Stage(Sampling):
 
 
 class _Audio(Fields):
+    """The reply's voice and audio format."""
+
     voice: VoiceName | None = None
-    format: FormatName = "wav"
+    format: AudioFormat = "wav"
 
 
 class _StreamOptions(Fields):
+    """What a stream carries besides the reply."""
+
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
 
 
 class _PlainText(Fields):
+    """The one `response_format` that is supported."""
+
     type: Literal["text"]
 
 
 class _Template(Fields):
+    """vLLM's `chat_template_kwargs`."""
+
     enable_thinking: bool | None = None
 
 
 class _Processor(Fields):
+    """vLLM's `mm_processor_kwargs`."""
+
     use_audio_in_video: bool | None = None
     fps: float | None = None
     min_pixels: int | None = None
@@ -74,6 +77,8 @@ class _Processor(Fields):
 
 
 class ChatRequest(Sampling, SpeechSampling):
+    """The body of a chat request. `options` gives the keywords for `Omni.stream`."""
+
     messages: list[Json] = Field(min_length=1)
     modalities: list[Literal["text", "audio"]] | None = Field(None, min_length=1)
     audio: _Audio = _Audio()
@@ -119,7 +124,7 @@ class ChatRequest(Sampling, SpeechSampling):
         return self.chat_template_kwargs.enable_thinking if self.enable_thinking is None else self.enable_thinking
 
     def sized_messages(self) -> list[Json]:
-        """vLLM's clients give one range of sizes for all pictures and videos."""
+        """vLLM's clients give one range of sizes for all images and videos."""
         sizes = self.mm_processor_kwargs.given("min_pixels", "max_pixels")
 
         def sized(part: Any) -> Any:
@@ -161,7 +166,7 @@ class ChatRequest(Sampling, SpeechSampling):
             return {}
         thinker, talker = self.sampling_params_list[:2]
         self._check_end(1, speech.codec_eos)
-        for name, value in talker.given("presence_penalty", "frequency_penalty", "stop").items():
+        for name, value in talker.given(*_THINKER_ONLY).items():
             if value:
                 raise invalid(f"sampling_params_list[1].{name}", "the Talker has no such setting")
         if len({self.seed if thinker.seed is None else thinker.seed, talker.seed} - {None}) > 1:
@@ -169,7 +174,7 @@ class ChatRequest(Sampling, SpeechSampling):
         frame_seconds = speech.code2wav.frame_samples / speech.code2wav.sample_rate
         lengths = talker.given("min_tokens", "max_tokens").items()
         return (
-            {f"talker_{name}": value for name, value in talker.given(*_SAMPLING).items()}
+            {f"talker_{name}": value for name, value in talker.given(*_TALKER_SAMPLING).items()}
             | {name.replace("tokens", "audio_seconds"): frames * frame_seconds for name, frames in lengths}
             | talker.given("seed")
         )

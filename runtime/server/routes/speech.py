@@ -10,8 +10,7 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from runtime import AudioChunk, Reply, Usage
-from runtime.server.encoding import FORMATS, FormatName, StreamEncoder
+from runtime import AUDIO_FORMATS, AudioChunk, AudioFormat, Reply, StreamEncoder, Usage
 from runtime.server.json_sse import Json, Streamed, event_stream, token_usage
 from runtime.server.routes.chat_request import SpeechSampling
 from runtime.server.service import Service, service_of
@@ -23,13 +22,14 @@ router = APIRouter()
 
 
 class SpeechRequest(SpeechSampling):
+    """The body of a request to speak given text."""
+
     input: str = Field(max_length=MAX_CHARACTERS, pattern=r"\S")
     voice: VoiceName | None = None
-    response_format: FormatName = "mp3"
+    response_format: AudioFormat = "mp3"
     stream_format: Literal["audio", "sse"] = "audio"
     instructions: str = Field("", max_length=MAX_CHARACTERS)
     speed: float = Field(1.0, ge=1.0, le=1.0)
-    seed: int | None = None
     model: str = ""
     stream: bool = True  # vLLM-Omni's; the body is streamed either way
 
@@ -40,11 +40,11 @@ async def speak(request: Request) -> Response:
     pieces = _pieces(service_of(request), asked)
     if asked.stream_format == "sse":
         return event_stream(_as_events(pieces))
-    return Streamed(_as_bytes(pieces), FORMATS[asked.response_format].media_type)
+    return Streamed(_as_bytes(pieces), AUDIO_FORMATS[asked.response_format].media_type)
 
 
 async def _pieces(service: Service, asked: SpeechRequest) -> AsyncGenerator[bytes | Usage, None]:
-    options = asked.given("seed", *SpeechSampling.model_fields)
+    options = asked.given(*SpeechSampling.model_fields)
     options["voice"] = choose_voice(asked.voice, service.omni.voices)
     if asked.instructions:
         options["instruction"] = asked.instructions

@@ -10,8 +10,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field
 from starlette.datastructures import FormData, UploadFile
 
-from runtime import Segment, Transcript
-from runtime.features.transcribe.transcriber import instruction
+from runtime import Segment, Transcript, transcription_prompt
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Fields, Json, event_stream, json_response, token_usage
 from runtime.server.service import service_of
@@ -23,6 +22,8 @@ router = APIRouter()
 
 
 class TranscriptionRequest(Fields):
+    """The form of a transcription or translation request, apart from its file."""
+
     model_config = ConfigDict(strict=False)  # a form has only strings
 
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
@@ -40,7 +41,7 @@ class TranscriptionRequest(Fields):
     def instruction(self, translate_to: str | None) -> str:
         """OpenAI's `prompt` is context, such as names or the text so far, where the Python API's is the instruction."""
         context = " ".join([self.prompt, ", ".join(self.keywords)]).strip()
-        wanted = instruction(self.language, self.to_language or translate_to, None)
+        wanted = transcription_prompt(self.language, self.to_language or translate_to, None)
         return f"Context: {context}\n{wanted}" if context else wanted
 
 

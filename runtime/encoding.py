@@ -14,17 +14,19 @@ from numpy.typing import NDArray
 SAMPLE_RATE = 24_000
 
 Samples = NDArray[np.float32]
-FormatName = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "pcm16"]
+AudioFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "pcm16"]
 
 
 class Format(NamedTuple):
+    """How FFmpeg writes one audio format, and the media type that HTTP gives it."""
+
     media_type: str
     muxer: str | None = None  # None for bare samples
     codec: str = "pcm_s16le"
     options: Mapping[str, str] = {}  # that only this muxer knows
 
 
-FORMATS = {
+AUDIO_FORMATS = {
     "mp3": Format("audio/mpeg", "mp3", "libmp3lame", {"id3v2_version": "0"}),
     "opus": Format("audio/ogg", "ogg", "libopus", {"page_duration": "20000"}),  # or a page lasts a second
     "aac": Format("audio/aac", "adts", "aac"),
@@ -54,6 +56,8 @@ class _Pipe(io.BytesIO):
 
 
 class _Muxer:
+    """Encodes samples into one file. The last `write` closes it."""
+
     def __init__(self, form: Format, file: io.BytesIO) -> None:
         self._container = av.open(file, "w", form.muxer, container_options={**_MUXING, **form.options})
         stream = self._container.add_stream(form.codec, SAMPLE_RATE, layout="mono", bit_rate=_BIT_RATE)
@@ -72,12 +76,12 @@ class _Muxer:
             self._container.close()
 
 
-def encode(samples: Samples, name: str) -> bytes:
+def encode_audio(samples: Samples, name: str) -> bytes:
     """A whole file, whose header tells its length."""
-    if FORMATS[name].muxer is None:
+    if AUDIO_FORMATS[name].muxer is None:
         return pcm16(samples)
     file = io.BytesIO()
-    _Muxer(FORMATS[name], file).write(samples, last=True)
+    _Muxer(AUDIO_FORMATS[name], file).write(samples, last=True)
     return file.getvalue()
 
 
@@ -86,7 +90,7 @@ class StreamEncoder:
 
     def __init__(self, name: str) -> None:
         self._pipe = _Pipe()
-        self._muxer = _Muxer(FORMATS[name], self._pipe) if FORMATS[name].muxer else None
+        self._muxer = _Muxer(AUDIO_FORMATS[name], self._pipe) if AUDIO_FORMATS[name].muxer else None
 
     async def push(self, samples: Samples, *, last: bool = False) -> bytes:
         if self._muxer is None:

@@ -1,4 +1,4 @@
-"""The protocol's three forms of sound."""
+"""The protocol's three forms of audio."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.inputs.audio import Resampler
-from runtime.server.encoding import SAMPLE_RATE, Samples, pcm16
+from runtime import Resampler, encode_audio
 from runtime.server.errors import invalid
 
+SAMPLE_RATE = 24_000  # of the protocol's PCM, and of the model's speech
 _LAWS = {"audio/pcmu": "pcm_mulaw", "audio/pcma": "pcm_alaw"}
 
 
@@ -39,19 +39,19 @@ def decode(text: str, form: str, param: str) -> NDArray[np.int16]:
 
 
 class Encoder:
-    """For one reply."""
+    """Turns one reply's speech into base64 in the session's output format."""
 
     def __init__(self, form: str) -> None:
         self._law, self._resampler = _LAWS.get(form), Resampler(SAMPLE_RATE, rate_of(form))
 
-    def push(self, samples: Samples) -> str:
+    def push(self, samples: NDArray[np.float32]) -> str:
         return self._text(self._resampler.push(samples))
 
     def finish(self) -> str:
         return self._text(self._resampler.flush())
 
-    def _text(self, samples: Samples) -> str:
-        data = pcm16(samples.clip(-1, 1))  # resampling overshoots
+    def _text(self, samples: NDArray[np.float32]) -> str:
+        data = encode_audio(samples.clip(-1, 1), "pcm16")  # resampling overshoots
         if self._law:
             data = _compression(self._law)[np.frombuffer(data, "<u2")].tobytes()
         return base64.b64encode(data).decode()
