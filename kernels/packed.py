@@ -216,7 +216,9 @@ def unpack_kernel(
     codes, steps = fetch(weight_ptr, scales_ptr, KIND, GROUP, n, n < N, start, K, BLOCK_K, "evict_first")
     await_inputs(CHAINED)
     k = start + tl.arange(0, BLOCK_K)[None, :]
-    tl.store(out_ptr + n[:, None] * K + k, unpack(codes, steps, KIND) * SHRINK, mask=(n < N)[:, None] & (k < K))
+    out_ptrs = out_ptr + n[:, None] * K + k
+    weights = unpack(codes, steps, KIND) * SHRINK
+    tl.store(out_ptrs, weights, mask=(n < N)[:, None] & (k < K))
 
 
 def launch(weight: Matrix, dtype: torch.dtype) -> Tensor:
