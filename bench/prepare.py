@@ -25,7 +25,8 @@ import torch
 from bench.support import media
 from runtime.inputs.prepare import InputOptions, Preparer
 from runtime.inputs.tokenizer import Tokenizer
-from runtime.models.config import Config, Json
+from runtime.loading.checkpoint import read_config
+from runtime.models.config import Json
 from runtime.models.mel import LogMel
 from runtime.prompt import AudioInput
 
@@ -74,7 +75,7 @@ def messages_for(kind: str, path: Path) -> list[Json]:
 
 
 def ours(folder: Path, with_mel: bool) -> Side:
-    config = Config.from_folder(folder)
+    config = read_config(folder)
     tokenizer, mel = Tokenizer.from_folder(folder, config), LogMel(config.audio, torch.device("cpu"))
 
     def run(messages: list[Json]) -> int:

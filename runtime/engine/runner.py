@@ -40,8 +40,8 @@ class ModelRunner:
         self.buffers = StepBuffers(limits, stream.device)
         self.encode = None if model.speech_only else EncoderStage(model, stream)
         self.think = None if model.speech_only else ThinkerStage(model, limits, self.buffers, stream)
-        self.talk = model.speech and TalkerStage(model, model.speech, limits, self.buffers, stream)
-        self.vocode = model.speech and VocoderStage(model.speech.code2wav, limits, self.buffers)
+        self.talk = TalkerStage(model, model.speech, limits, self.buffers, stream) if model.speech else None
+        self.vocode = VocoderStage(model.speech.code2wav, limits, self.buffers) if model.speech else None
         self._prompt_sizes = sizes.up_to(sizes.PROMPT_SIZES, limits.lone_chunk)
 
     def tensors(self) -> Iterator[Tensor]:
