@@ -34,6 +34,7 @@ class Scheme(NamedTuple):
     kind: QuantKind
     group: int  # weights in a row that share a scale
     scale_dtype: torch.dtype
+    zero_points: bool = False  # 4-bit only, and the scales are then float32
 
 
 # What `quantize=` makes.
@@ -51,6 +52,7 @@ class Codes(NamedTuple):
     codes: Tensor
     scales: Tensor
     group: int  # a row's last may be short
+    zeros: Tensor | None = None  # uint8, shaped like `scales`: the code that means zero, if that is not the middle one
 
     @classmethod
     def nearest(cls, weight: Tensor, scheme: Scheme) -> Codes:
@@ -69,13 +71,22 @@ class Codes(NamedTuple):
 
     def scales_for(self, group: int) -> Tensor:
         """For a `group` that divides this one's."""
-        return self.scales.repeat_interleave(self.group // group, -1)[..., : self.codes.shape[-1] // group]
+        return self._spread(self.scales, group)
+
+    def _spread(self, by_group: Tensor, group: int) -> Tensor:
+        return by_group.repeat_interleave(self.group // group, -1)[..., : self.codes.shape[-1] // group]
+
+    def scales_with_zeros(self, group: int) -> Tensor:
+        """float32 scales whose last four bits are the zero points. A 16-bit scale has no use for those bits."""
+        zeros = 8 if self.zeros is None else self._spread(self.zeros, group)
+        return (self.scales_for(group).float().view(torch.int32) & ~15 | zeros).view(torch.float32)
 
     def dense(self) -> Tensor:
         """In float32."""
         if self.kind == "fp8":
             return self.codes.view(torch.float8_e4m3fn).float().mul_(self.scales_for(1))
-        return self.codes.float().sub_(1 << BITS[self.kind] - 1).mul_(self.scales_for(1))
+        zeros = 1 << BITS[self.kind] - 1 if self.zeros is None else self._spread(self.zeros, 1)
+        return self.codes.float().sub_(zeros).mul_(self.scales_for(1))
 
 
 def split_words(words: Tensor, kind: QuantKind) -> Tensor:
@@ -91,24 +102,31 @@ class Packed:
     kind: QuantKind
     words: Tensor
     scales: Tensor
+    zero_points: bool = False  # see `Codes.scales_with_zeros`
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], scheme: Scheme, device: torch.device) -> Packed:
         *rows, depth = shape
         words = torch.empty((*rows, depth * BITS[scheme.kind] // 32), dtype=torch.int32, device=device)
-        return cls(scheme.kind, words, words.new_empty((*rows, depth // scheme.group), dtype=scheme.scale_dtype))
+        scales = words.new_empty((*rows, depth // scheme.group), dtype=scheme.scale_dtype)
+        return cls(scheme.kind, words, scales, scheme.zero_points)
 
     @classmethod
     def of(cls, source: Tensor | Codes, scheme: Scheme) -> Packed:
         """Exact for codes of that kind whose groups are no smaller. Anything else is rounded."""
         if isinstance(source, Tensor):
             source = Codes.nearest(source, scheme)
-        elif source.kind != scheme.kind or source.group % scheme.group:
+        elif (
+            source.kind != scheme.kind
+            or source.group % scheme.group
+            or (source.zeros is not None and not scheme.zero_points)
+        ):
             source = Codes.nearest(source.dense(), scheme)
         codes = source.codes.unflatten(-1, (-1, 16 // BITS[source.kind], 4, 2)).transpose(-2, -3)
         if source.kind == "int4":
             codes = torch.add(codes[..., :1], codes[..., 1:], alpha=16)
-        return cls(source.kind, codes.flatten(-4).view(torch.int32), source.scales_for(scheme.group))
+        scales = source.scales_with_zeros(scheme.group) if scheme.zero_points else source.scales_for(scheme.group)
+        return cls(source.kind, codes.flatten(-4).view(torch.int32), scales, scheme.zero_points)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -116,24 +134,27 @@ class Packed:
 
     @property
     def scheme(self) -> Scheme:
-        return Scheme(self.kind, self.shape[-1] // self.scales.shape[-1], self.scales.dtype)
+        return Scheme(self.kind, self.shape[-1] // self.scales.shape[-1], self.scales.dtype, self.zero_points)
 
     @property
     def nbytes(self) -> int:
         return self.words.nbytes + self.scales.nbytes
 
     def __getitem__(self, rows: int | slice | tuple[slice, slice]) -> Packed:
-        return Packed(self.kind, self.words[rows], self.scales[rows])
+        return replace(self, words=self.words[rows], scales=self.scales[rows])
 
     def narrow(self, axis: int, start: int, length: int) -> Packed:
         def part(of: Tensor) -> Tensor:
             step = self.shape[axis] // of.shape[axis]
             return of.narrow(axis, start // step, length // step)
 
-        return Packed(self.kind, part(self.words), part(self.scales))
+        return replace(self, words=part(self.words), scales=part(self.scales))
 
     def unbind(self) -> list[Packed]:
-        return [Packed(self.kind, *pair) for pair in zip(self.words.unbind(), self.scales.unbind(), strict=True)]
+        return [
+            Packed(self.kind, *pair, self.zero_points)
+            for pair in zip(self.words.unbind(), self.scales.unbind(), strict=True)
+        ]
 
     def zero_(self) -> Packed:
         return replace(self, words=self.words.zero_(), scales=self.scales.zero_())
@@ -146,7 +167,11 @@ def reference(weight: Matrix, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, Tensor):
         return weight
     codes = split_words(weight.words, weight.kind).unflatten(-1, (-1, 4, 16 // BITS[weight.kind], 2))
-    return Codes(weight.kind, codes.transpose(-2, -3).flatten(-4), weight.scales, weight.scheme.group).dense().to(dtype)
+    scales, zeros = weight.scales, None
+    if weight.zero_points:
+        bits = scales.view(torch.int32)
+        scales, zeros = (bits & ~15).view(torch.float32), bits & 15
+    return Codes(weight.kind, codes.transpose(-2, -3).flatten(-4), scales, weight.scheme.group, zeros).dense().to(dtype)
 
 
 def arguments(weight: Matrix) -> dict[str, object]:

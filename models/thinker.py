@@ -21,7 +21,7 @@ class Thinker:
         self.embedding = weights.tensor("thinker.model.embed_tokens.weight", config.vocab, config.thinker.hidden_size)
         if not embedding_only:
             self.decoder = Decoder(weights, "thinker.model", config.thinker, ops)
-            self.head = weights.tensor("thinker.lm_head.weight", config.vocab, config.thinker.hidden_size)
+            self.head = weights.matrix({"thinker.lm_head.weight": config.vocab}, config.thinker.hidden_size)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding.index_select(0, tokens)

@@ -73,6 +73,7 @@ class Omni:
         speech_only: bool = False,
         quantize: QuantKind | None = None,
         quantize_talker: QuantKind | None = None,
+        quantize_head: QuantKind | None = None,
         adapter: str | os.PathLike[str] | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
         revision: str | None = None,
@@ -93,6 +94,7 @@ class Omni:
             revision,
             quantize=quantize,
             quantize_talker=quantize_talker,
+            quantize_head=quantize_head,
             adapter=adapter,
             tokenizer=tokenizer,
         )

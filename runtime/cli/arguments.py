@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "Qwen/Qwen3-Omni-30B-A3B-Instruct"
 
 _LOADING = ("revision", "device", "dtype", "kernels", "max_context", "max_streams", "max_waiting", "cache_tokens")
-WEIGHT_OPTIONS = ("quantize", "quantize_talker", "adapter", "tokenizer")
+WEIGHT_OPTIONS = ("quantize", "quantize_talker", "quantize_head", "adapter", "tokenizer")
 MEDIA_OPTIONS = ("use_audio_in_video", "fps", "frame_sampling", "image_max_tokens", "video_max_tokens")
 
 
@@ -56,6 +56,7 @@ def add_model(parser: argparse.ArgumentParser, *, weights: bool = True) -> None:
         kinds = ("fp8", "int8", "int4")
         group.add_argument("--quantize", choices=kinds, help="round the Thinker's layers while loading")
         group.add_argument("--quantize-talker", choices=kinds, help="likewise the Talker's experts")
+        group.add_argument("--quantize-head", choices=("fp8", "int8"), help="likewise the Thinker's output head")
         group.add_argument("--adapter", metavar="NAME", help="hub id or folder of a LoRA adapter to merge")
         group.add_argument("--tokenizer", metavar="NAME", help="take the tokenizer and chat template from this model")
         group.add_argument("--max-streams", type=int, metavar="N", help="requests that run at once")

@@ -82,6 +82,7 @@ class ModelSource:
     quantize_talker: QuantKind | None = None
     adapter: Adapter | None = None
     tokenizer_folder: Path | None = None
+    quantize_head: QuantKind | None = None
 
     @classmethod
     def find(
@@ -91,19 +92,22 @@ class ModelSource:
         *,
         quantize: QuantKind | None = None,
         quantize_talker: QuantKind | None = None,
+        quantize_head: QuantKind | None = None,
         adapter: str | os.PathLike[str] | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
     ) -> ModelSource:
         for argument, kind in {"quantize": quantize, "quantize_talker": quantize_talker}.items():
             if kind not in (None, *SCHEMES):
                 raise ValueError(f"{argument} must be one of {', '.join(map(repr, SCHEMES))}, not {kind!r}")
+        if quantize_head not in (None, "fp8", "int8"):
+            raise ValueError(f"quantize_head must be 'fp8' or 'int8', not {quantize_head!r}")
         folder = None if name.startswith(presets.PREFIX) else checkpoint.locate(name, revision)
         config = checkpoint.read_config(folder) if folder else presets.preset_config(name)
         if adapter and not folder:
             raise ValueError(f"an adapter needs a checkpoint, and {name} has random weights")
         merged = Adapter(checkpoint.locate(os.fspath(adapter), shards=[adapters.FILE]), config) if adapter else None
         words = checkpoint.locate(os.fspath(tokenizer)) if tokenizer else folder
-        return cls(name, config, folder, False, quantize, quantize_talker, merged, words)
+        return cls(name, config, folder, False, quantize, quantize_talker, merged, words, quantize_head)
 
     def without_speech(self) -> ModelSource:
         return replace(self, config=replace(self.config, speech=None))
@@ -124,10 +128,12 @@ class ModelSource:
         return Checkpoint(self.name, self.folder, self.config.quantization, skip) if self.folder else None
 
     def schemes(self, quantize: QuantKind | None, quantize_talker: QuantKind | None) -> Schemes:
-        """Only the Thinker's and the Talker's layers are held packed: as they are stored, unless asked otherwise."""
+        """The Thinker's and Talker's layers are packed as they are stored unless asked otherwise; the head if asked."""
         files = self._checkpoint if self.config.quantization else None
 
         def scheme(name: str, shape: Shape) -> Scheme | None:
+            if name == "thinker.lm_head.weight":
+                return self.quantize_head and SCHEMES[self.quantize_head]
             if not name.startswith(("thinker.model.layers.", "talker.model.layers.")):
                 return None
             talker_kind = quantize_talker if ".mlp." in name else None
