@@ -86,7 +86,7 @@ PYBIND11_MODULE(_core, m) {
       .WRITE(RequestSpec, id).WRITE(RequestSpec, seed).WRITE(RequestSpec, thinker).WRITE(RequestSpec, talker).WRITE(RequestSpec, media_begin)
       .WRITE(RequestSpec, media_end).WRITE(RequestSpec, end_tokens).WRITE(RequestSpec, feed).WRITE(RequestSpec, scored)
       .WRITE(RequestSpec, priority).WRITE(RequestSpec, capped).WRITE(RequestSpec, held).WRITE(RequestSpec, encode_only)
-      .WRITE(RequestSpec, timeout);
+      .WRITE(RequestSpec, through_tokens).WRITE(RequestSpec, timeout);
   record<StepShape>(m, "StepShape")
       .WRITE(StepShape, kind).WRITE(StepShape, rows).WRITE(StepShape, thinker_rows).WRITE(StepShape, talker_rows).WRITE(StepShape, frames)
       .def("__eq__", [](const StepShape& self, const StepShape& other) { return self.key() == other.key(); }, py::is_operator())
@@ -104,9 +104,9 @@ PYBIND11_MODULE(_core, m) {
       .READ(Timestamps, first_frame).READ(Timestamps, first_audio);
   py::class_<RequestSummary>(m, "RequestSummary")
       .READ(RequestSummary, ending).READ(RequestSummary, timestamps).READ(RequestSummary, cached_tokens).ARRAY(RequestSummary, codes)
-      .READ(RequestSummary, finished).READ(RequestSummary, dry_seconds);
+      .READ(RequestSummary, text_ending).READ(RequestSummary, speech_ending).READ(RequestSummary, finished).READ(RequestSummary, dry_seconds);
   py::class_<OutputBatch>(m, "OutputBatch")
-      .READ(OutputBatch, tokens).READ(OutputBatch, text_ended).READ(OutputBatch, summary)
+      .READ(OutputBatch, tokens).READ(OutputBatch, text_ended).READ(OutputBatch, speech_ending).READ(OutputBatch, summary)
       .def_property_readonly("scores", [](const OutputBatch& outputs) { return as_arrays(outputs.scores); })
       .def_property_readonly("packets", [](const OutputBatch& outputs) { return as_arrays(outputs.packets); });
   py::class_<EngineStats>(m, "EngineStats")

@@ -24,6 +24,7 @@ struct Timestamps {
 // How a request ended.
 struct RequestSummary {
   Ending ending;
+  std::optional<Ending> text_ending, speech_ending;  // of a request that ran to its end
   Timestamps timestamps;
   int cached_tokens;
   std::vector<int32_t> codes;
@@ -37,6 +38,7 @@ struct OutputBatch {
   std::vector<std::vector<int32_t>> scores;  // a Think result row for each token, if asked for
   bool text_ended = false;
   std::vector<std::vector<float>> packets;
+  std::optional<Ending> speech_ending;    // with the last packet or after it, unless the summary comes first
   std::optional<RequestSummary> summary;  // in the last batch only
 };
 

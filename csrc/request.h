@@ -45,6 +45,7 @@ struct RequestSpec {
   int media_begin = 0, media_end = 0;  // the prompt rows between which encoders are needed
   std::vector<int32_t> end_tokens;
   TextFeed feed = TextFeed::Through;
+  int through_tokens = std::numeric_limits<int>::max();  // a text that runs on past this many is fed by the host
   Priority priority = Priority::Realtime;
   bool scored = false;       // report log-probabilities
   bool capped = true;        // speech is cut off at a length tied to the text's
@@ -89,6 +90,8 @@ struct Request {
   bool text_closed = false;
   std::vector<int32_t> codes;
   int frames = 0, vocoded = 0, packets = 0;
+  int delivered = 0;  // frames whose samples are posted
+  bool speech_end_posted = false;
   PlaybackClock playback;
   double held_seconds = 0;  // of the packets made while it was held
 

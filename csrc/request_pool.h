@@ -132,8 +132,8 @@ class RequestPool {
     worth_admitting_ = true;
     departed.push_back(r.spec.id);
     r.output->post([&](OutputBatch& outputs) {
-      outputs.summary =
-          RequestSummary{r.ending(), r.timestamps, r.cached_tokens, std::move(r.codes), now, r.playback.gaps};
+      outputs.summary = RequestSummary{r.ending(), r.thinker.ended, r.talker.ended, r.timestamps, r.cached_tokens,
+                                       std::move(r.codes), now, r.playback.gaps};
     });
     return true;
   }

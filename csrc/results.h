@@ -5,12 +5,13 @@
 
 namespace omni {
 
-// Speech takes three or four frames a token. A Talker that is still going after this many has lost its way.
-constexpr int kCapBaseFrames = 40, kCapFramesPerToken = 15;
+// English takes three or four frames a token, and dense Chinese up to 15. A Talker that is still going after this
+// many, or after the checkpoint's own limit, has lost its way.
+constexpr long kCapBaseFrames = 40, kCapFramesPerToken = 25, kCapMostFrames = 4096;
 
 inline void apply_speech_limits(Request& r) {
   if (r.talker.ended || r.spec.talker.max_tokens == 0) return;
-  const long cap = kCapBaseFrames + kCapFramesPerToken * static_cast<long>(r.text.size());
+  const long cap = std::min(kCapBaseFrames + kCapFramesPerToken * static_cast<long>(r.text.size()), kCapMostFrames);
   if (r.text_closed && r.text.empty()) {
     r.talker.ended = Ending::Stop;
   } else if (r.frames >= r.spec.talker.max_tokens) {
@@ -37,6 +38,7 @@ inline void take_token(Request& r, const int32_t* result, double now) {
   const auto& ends = r.spec.end_tokens;
   const bool stops = std::find(ends.begin(), ends.end(), token) != ends.end();
   const bool last = static_cast<int>(r.tokens.size()) == r.spec.thinker.max_tokens;
+  if (!stops && static_cast<int>(r.tokens.size()) > r.spec.through_tokens) r.spec.feed = TextFeed::Host;
   const bool withheld = r.spec.feed == TextFeed::ThroughShort && last && !r.text.empty();
   if (r.spec.feed != TextFeed::Host && !stops && !withheld) r.text.push_back(token);
   r.output->post([&](OutputBatch& outputs) {
@@ -59,6 +61,7 @@ inline void take_frame(Request& r, const int32_t* codes, const EngineLimits& lim
 }
 
 inline void take_packet(Request& r, const Row& row, const int32_t* result, const EngineLimits& limits, double now) {
+  r.delivered += row.fields[kCount];
   const int length = row.fields[kCount] * limits.frame_samples;
   const long before = static_cast<long>(row.fields[kIndex]) * limits.frame_samples;
   const int skipped = static_cast<int>(std::clamp<long>(limits.trimmed_samples - before, 0, length));
@@ -95,6 +98,10 @@ inline void take_results(const Step& step, const StepShape& shape, const int32_t
     if (r->spec.thinker.prompt_rows > 0 && r->spec.thinker.max_tokens == 0 && r->running() && !r->prefilling()) {
       r->talker.ended = Ending::Stop;
       end_text(*r, Ending::Length);
+    }
+    if (r->spec.talker.prompt_rows > 0 && r->talker.ended && r->delivered == r->frames &&
+        !std::exchange(r->speech_end_posted, true)) {
+      r->output->post([&](OutputBatch& outputs) { outputs.speech_ending = r->talker.ended; });
     }
     --r->in_flight;
   }

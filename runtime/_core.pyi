@@ -101,6 +101,7 @@ class RequestSpec:
     scored: bool = ...
     talker: SequenceSpec = ...
     feed: TextFeed = ...
+    through_tokens: int = ...
     capped: bool = ...
     media_begin: int = ...
     media_end: int = ...
@@ -164,6 +165,8 @@ class Timestamps:
 
 class RequestSummary:
     ending: Ending
+    text_ending: Ending | None
+    speech_ending: Ending | None
     timestamps: Timestamps
     cached_tokens: int
     codes: NDArray[np.int32]
@@ -174,6 +177,7 @@ class OutputBatch:
     tokens: list[int]
     scores: list[NDArray[np.int32]]
     text_ended: bool
+    speech_ending: Ending | None
     packets: list[NDArray[np.float32]]
     summary: RequestSummary | None
 

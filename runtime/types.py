@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-FinishReason = Literal["stop", "tool_calls", "length", "audio_length", "speech_cap"]
+TextFinishReason = Literal["stop", "tool_calls", "length"]
+AudioFinishReason = Literal["stop", "audio_length", "speech_cap"]
+FinishReason = Literal[TextFinishReason, AudioFinishReason]
 TRANSCRIPT_FORMATS = ("text", "json", "srt", "vtt")
 
 
@@ -127,12 +129,14 @@ class Reply:
     token_ids: list[int]  # all that was drawn, those included
     audio: NDArray[np.float32] | None  # None when no voice was asked for
     sample_rate: int
-    finish_reason: FinishReason
+    finish_reason: FinishReason  # one of the two below: tool calls, else cut speech, else the text's
     usage: Usage
     timings: Timings
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     logprobs: tuple[Logprob, ...] | None = None  # if asked for: one for each of `token_ids`
+    text_finish_reason: TextFinishReason = "stop"
+    audio_finish_reason: AudioFinishReason | None = None  # None when no voice was asked for
 
     @property
     def message(self) -> dict[str, Any]:

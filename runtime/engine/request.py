@@ -30,6 +30,7 @@ class SpeechTask:
     max_frames: int
     min_frames: int = 0
     feed: TextFeed = TextFeed.THROUGH
+    through_tokens: int | None = None  # a text that runs on past this many is fed by the host
     capped: bool = True
 
 

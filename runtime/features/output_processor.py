@@ -18,17 +18,33 @@ from runtime.features.parser import THINK, Parser, Piece, PieceKind
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.models.config import Code2WavConfig
 from runtime.options import Options
-from runtime.types import AudioChunk, FinishReason, Logprob, ReasoningDelta, Reply, TextDelta, Timings, ToolCall, Usage
+from runtime.types import (
+    AudioChunk,
+    AudioFinishReason,
+    FinishReason,
+    Logprob,
+    ReasoningDelta,
+    Reply,
+    TextDelta,
+    TextFinishReason,
+    Timings,
+    ToolCall,
+    Usage,
+)
 
-REASONS: dict[Ending, FinishReason] = {
+REASONS: dict[Ending | None, AudioFinishReason] = {
     Ending.STOP: "stop",
-    Ending.LENGTH: "length",
     Ending.AUDIO_LENGTH: "audio_length",
     Ending.SPEECH_CAP: "speech_cap",
 }
 
 # Gets some tokens, their text, the pieces that the parser settled on seeing it, and whether the text is over.
 Listener = Callable[[list[int], str, list[Piece], bool], None]
+
+
+def finish_reason(text: TextFinishReason, audio: AudioFinishReason | None) -> FinishReason:
+    """The one that a caller must act on first."""
+    return text if text == "tool_calls" or audio is None or audio == "stop" else audio
 
 
 @dataclass(frozen=True)
@@ -136,15 +152,18 @@ class OutputProcessor:
         request, given = self._request, self._given
         calls = tuple(event for event in given if isinstance(event, ToolCall))
         packets = [event.samples for event in given if isinstance(event, AudioChunk)]
-        reason = REASONS[summary.ending]
-        if reason == "length" and self._parser.stopped:
-            reason = "stop"
+        text_reason: TextFinishReason = "tool_calls" if calls else "stop"
+        if summary.text_ending == Ending.LENGTH and not self._parser.stopped:
+            text_reason = "length"
+        audio_reason = REASONS[summary.speech_ending] if request.task.speech else None
         return Reply(
             text="".join(event.text for event in given if isinstance(event, TextDelta)),
             token_ids=self.tokens,
             audio=join_packets(packets) if request.task.speech else None,
             sample_rate=Code2WavConfig.sample_rate,
-            finish_reason="tool_calls" if calls and reason != "length" else reason,
+            finish_reason=finish_reason(text_reason, audio_reason),
+            text_finish_reason=text_reason,
+            audio_finish_reason=audio_reason,
             usage=replace(request.usage, cached_tokens=summary.cached_tokens, completion_tokens=len(self.tokens)),
             timings=request.timings(self._handle, summary),
             reasoning="".join(event.text for event in given if isinstance(event, ReasoningDelta)),

@@ -24,7 +24,7 @@ from runtime.features.relay import Relay
 from runtime.features.words import words
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.models.config import Code2WavConfig
-from runtime.types import AudioChunk, FinishReason, Reply, TextDelta, Timings
+from runtime.types import AudioChunk, AudioFinishReason, Reply, TextDelta, Timings
 
 INSTRUCTION = "Read this text aloud."
 MAX_CHARACTERS = 1_000_000
@@ -165,7 +165,7 @@ class _Speech:
             self.relay.cancel()
             self._room.release()
 
-    def _play_all(self) -> Iterator[tuple[Timings, FinishReason]]:
+    def _play_all(self) -> Iterator[tuple[Timings, AudioFinishReason]]:
         seconds = self._request.options.given.get("max_audio_seconds")
         most = sys.maxsize if seconds is None else round(seconds * Code2WavConfig.sample_rate)
         while handle := self._handles.get(timeout=min(max(0.0, self._seconds_left()), threading.TIMEOUT_MAX)):
@@ -191,15 +191,17 @@ class _Speech:
             self._packets.append(samples)
             self.relay.post(AudioChunk(samples))
 
-    def _finish(self, spoken: list[tuple[Timings, FinishReason]]) -> None:
+    def _finish(self, spoken: list[tuple[Timings, AudioFinishReason]]) -> None:
         if self.relay.cancelled:
             return
+        reason = next((reason for _, reason in reversed(spoken) if reason != "stop"), "stop")
         reply = Reply(
             text="".join(self._pieces),
             token_ids=self._tokens.copy(),
             audio=join_packets(self._packets),
             sample_rate=Code2WavConfig.sample_rate,
-            finish_reason=next((reason for _, reason in reversed(spoken) if reason != "stop"), "stop"),
+            finish_reason=reason,
+            audio_finish_reason=reason,
             usage=replace(self._request.usage, completion_tokens=len(self._tokens)),
             timings=replace(spoken[0][0], finished=time.monotonic() - self._request.began, gaps=self._clock.gaps),
         )

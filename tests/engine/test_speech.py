@@ -73,7 +73,7 @@ def test_a_talker_that_never_ends_is_cut_off_by_the_texts_length(omni):
     omni._engine.model.speech.talker.head[omni.config.speech.codec_eos].zero_()  # never among the likeliest
     reply = omni.chat("Hi", min_tokens=5, max_tokens=5, talker_temperature=0)
     assert reply.finish_reason == "speech_cap"
-    assert len(reply.audio) == (40 + 15 * 5) * 1920 - 555
+    assert len(reply.audio) == (40 + 25 * 5) * 1920 - 555
 
 
 def test_the_first_packet_is_one_frame_and_no_thinker_step_comes_before_it(omni):
