@@ -156,13 +156,14 @@ class Config:
 
     @classmethod
     def from_json(cls, model: Json, processor: Json, generation: Json) -> Config:
+        """`processor` has the sections of a processor_config.json."""
         try:
             thinker = model["thinker_config"]
             text = thinker["text_config"]
             return cls(
                 thinker=_decoder(text),
-                audio=_audio(thinker["audio_config"], processor),
-                vision=_vision(thinker["vision_config"], processor),
+                audio=_audio(thinker["audio_config"], processor.get("feature_extractor", {})),
+                vision=_vision(thinker["vision_config"], processor.get("image_processor", {})),
                 speech=_speech(model) if model.get("enable_audio_output", True) else None,
                 tokens=_token_ids(thinker | model),
                 vocab=text["vocab_size"],
@@ -178,7 +179,7 @@ class Config:
 def _require(raw: Json, **supported: object) -> None:
     for key, value in supported.items():
         if raw.get(key, value) != value:
-            raise CheckpointError(f"config.json sets {key}={raw[key]!r}; only {value!r} is supported")
+            raise CheckpointError(f"the checkpoint sets {key}={raw[key]!r}; only {value!r} is supported")
 
 
 def _rope(raw: Json) -> Json:
@@ -228,6 +229,8 @@ def _audio(raw: Json, processor: Json) -> AudioConfig:
 
 def _vision(raw: Json, processor: Json) -> VisionConfig:
     _require(raw, hidden_act="gelu_pytorch_tanh", in_channels=3)
+    _require(processor, do_rescale=True, rescale_factor=1 / 255, do_normalize=True)
+    size = processor.get("size") or {}
     means, stds = (set(processor.get(key, [0.5])) for key in ("image_mean", "image_std"))
     if len(means) > 1 or len(stds) > 1:
         raise CheckpointError("image_mean and image_std must be the same for every colour")
@@ -244,8 +247,8 @@ def _vision(raw: Json, processor: Json) -> VisionConfig:
         rope_theta=_rope(raw)["rope_theta"] or 10_000.0,
         pixel_mean=means.pop(),
         pixel_std=stds.pop(),
-        min_pixels=processor.get("min_pixels", 3136),
-        max_pixels=processor.get("max_pixels", 12_845_056),
+        min_pixels=processor.get("min_pixels") or size.get("shortest_edge") or 3136,
+        max_pixels=processor.get("max_pixels") or size.get("longest_edge") or 12_845_056,
     )
 
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from runtime.loading.checkpoint import read_json, refuse
+from runtime.loading.checkpoint import published_name, read_json, refuse
 from runtime.loading.formats import Upload
 from runtime.models.config import CheckpointError, Config, DecoderConfig, Json
 
@@ -44,6 +44,32 @@ class Update(NamedTuple):
         return merged
 
 
+class _FusedFactors(NamedTuple):
+    """The factors for one of the two tensors in which transformers 5 holds a layer's experts."""
+
+    module: str
+    a: Tensor
+    b: Tensor
+    config: DecoderConfig
+
+    def parts(self, transposed: bool) -> tuple[str, ...]:
+        """Only their shapes tell which projections they are for. Empty if they fit none."""
+        hidden, width = self.config.hidden_size, self.config.intermediate_size
+        if len(self.a) % self.config.experts or self.b.shape[1] != len(self.a):
+            return ()
+        shape = (self.a.shape[1], len(self.b)) if transposed else (len(self.b), self.a.shape[1])
+        return {(2 * width, hidden): ("gate", "up"), (hidden, width): ("down",)}.get(shape, ())
+
+
+def _are_transposed(fused: list[_FusedFactors]) -> bool:
+    """PEFT 0.18 took an expert's rows for its inputs, so its factors multiply to the transpose of the update."""
+    misfits, transposed_misfits = ([f.module for f in fused if not f.parts(turned)] for turned in (False, True))
+    refuse("the adapter has misshapen", min(misfits, transposed_misfits, key=len))
+    if not misfits and not transposed_misfits:
+        refuse("cannot tell whether PEFT transposed the adapter's factors for the square", [f.module for f in fused])
+    return bool(misfits)
+
+
 class Adapter:
     """A LoRA adapter, whose changes are merged into the weights as they load."""
 
@@ -51,42 +77,47 @@ class Adapter:
         self._settings = settings = read_json(folder / _SETTINGS)
         _check(settings, folder)
         try:
-            tensors = {_in_model(name): tensor for name, tensor in load_file(folder / FILE).items()}
+            tensors = {name.removeprefix("base_model.model."): x for name, x in load_file(folder / FILE).items()}
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"cannot read {folder / FILE}: {error}") from None
         self.updates: dict[str, Update] = {}
+        fused: list[_FusedFactors] = []
         for found in filter(None, map(_FACTOR.fullmatch, list(tensors))):
             module, other = found[1], f"{found[1]}.lora_{found[2].replace('A', 'B')}"
             refuse("the adapter lacks", {other} - tensors.keys())
             a, b = tensors.pop(found[0]), tensors.pop(other)
             refuse("the adapter has misshapen", [found[0]] if min(a.ndim, b.ndim) < 2 or not len(a) else [])
+            name = published_name(f"{module}.weight")
             # PEFT wraps a module once for each of its parameters that it adapts.
             if (path := module.removesuffix(".base_layer")).endswith(".experts"):
                 talker = config.speech and path.startswith("talker.") and config.speech.talker
-                self._add_experts(path, a, b, talker or config.thinker)
+                fused.append(_FusedFactors(path, a, b, talker or config.thinker))
             elif found[2] == "embedding_A":
-                self.updates[f"{module}.weight"] = Update(a.T, b.T, self._scale(module, len(a)))
+                self.updates[name] = Update(a.T, b.T, self._scale(module, len(a)))
             else:
                 lengths = tensors.pop(f"{module}.lora_magnitude_vector", None)
-                self.updates[f"{module}.weight"] = Update(
-                    b.flatten(1), a.flatten(1), self._scale(module, len(a)), lengths
-                )
+                self.updates[name] = Update(b.flatten(1), a.flatten(1), self._scale(module, len(a)), lengths)
+        transposed = _are_transposed(fused)
+        for factors in fused:
+            self._add_experts(factors, transposed)
         # What was trained or saved whole: `modules_to_save`, biases, and the base of an adapted embedding.
-        self.replacements = {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items()}
+        self.replacements = {published_name(name.replace(".base_layer.", ".")): x for name, x in tensors.items()}
 
-    def _add_experts(self, path: str, a: Tensor, b: Tensor, config: DecoderConfig) -> None:
-        """An adapter of transformers 5's fused experts. Only its shapes tell which of their two tensors it is for."""
-        parts = (
-            ("gate", "up") if (len(b), a.shape[1]) == (2 * config.intermediate_size, config.hidden_size) else ("down",)
-        )
-        rank, rest = divmod(len(a), config.experts)
-        refuse("the adapter has misshapen", [f"{path}.lora_A.weight"] if rest or b.shape[1] != len(a) else [])
-        scale = self._scale(f"{path}.{'_'.join(parts)}_proj", rank)
-        for expert, right in enumerate(a.split(rank)):
-            for part, left in zip(parts, b[:, expert :: config.experts].chunk(len(parts)), strict=True):
-                self.updates[f"{path}.{expert}.{part}_proj.weight"] = Update(left, right, scale)
+    def _add_experts(self, factors: _FusedFactors, transposed: bool) -> None:
+        parts, experts = factors.parts(transposed), factors.config.experts
+        rank = len(factors.a) // experts
+        scale = self._scale(f"{factors.module}.{'_'.join(parts)}_proj", rank)
+        for expert, a in enumerate(factors.a.split(rank)):
+            b = factors.b[:, expert::experts]
+            left, right = (a.T, b.T) if transposed else (b, a)
+            for part, rows in zip(parts, left.chunk(len(parts)), strict=True):
+                name = published_name(f"{factors.module}.{expert}.{part}_proj.weight")
+                self.updates[name] = Update(rows, right, scale)
 
     def _scale(self, module: str, rank: int) -> float:
+        """Patterns are matched against the name that was trained: a module's, or that of a targeted parameter."""
+        if any(f".{module}.weight".endswith(f".{target}") for target in self._settings.get("target_parameters") or ()):
+            module += ".weight"
         patterns = (self._settings.get("alpha_pattern") or {}).items()
         matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
         alpha: float = next(matching, self._settings["lora_alpha"])
@@ -118,9 +149,3 @@ def _check(settings: Json, folder: Path) -> None:
         unmergeable.append("init_lora_weights")
     for key in unmergeable:
         raise CheckpointError(f"an adapter with {key}={settings[key]!r} cannot be merged into the original weights")
-
-
-def _in_model(name: str) -> str:
-    """An adapter that was trained on the Thinker alone lacks its prefix."""
-    name = name.removeprefix("base_model.model.")
-    return name if name.startswith(("thinker.", "talker.", "code2wav.")) else f"thinker.{name}"

@@ -102,11 +102,13 @@ class ModelSource:
         if quantize_head not in (None, "fp8", "int8"):
             raise ValueError(f"quantize_head must be 'fp8' or 'int8', not {quantize_head!r}")
         folder = None if name.startswith(presets.PREFIX) else checkpoint.locate(name, revision)
-        config = checkpoint.read_config(folder) if folder else presets.preset_config(name)
+        words = checkpoint.locate(os.fspath(tokenizer)) if tokenizer else folder
+        config = checkpoint.read_config(folder, words) if folder else presets.preset_config(name)
         if adapter and not folder:
             raise ValueError(f"an adapter needs a checkpoint, and {name} has random weights")
         merged = Adapter(checkpoint.locate(os.fspath(adapter), shards=[adapters.FILE]), config) if adapter else None
-        words = checkpoint.locate(os.fspath(tokenizer)) if tokenizer else folder
+        if folder and config.speech and Checkpoint(name, folder, config.quantization, ()).lacks_speech():
+            config = replace(config, speech=None)
         return cls(name, config, folder, False, quantize, quantize_talker, merged, words, quantize_head)
 
     def without_speech(self) -> ModelSource:

@@ -32,7 +32,8 @@ def fill(weights: Weights, checkpoint: Checkpoint, stored: dict[str, Stored], ad
         with stream.current(), ExitStack() as files:
             opened = functools.cache(lambda shard: files.enter_context(safe_open(checkpoint.folder / shard, "pt")))
             for name in names:
-                parts = (opened(checkpoint.entries[part].shard).get_tensor(part) for part in stored[name].parts)
+                entries = (checkpoint.entries[part] for part in stored[name].parts)
+                parts = (opened(entry.shard).get_tensor(entry.key) for entry in entries)
                 weight = stored[name].decode(stream.upload, *parts)
                 if adapter and adapter.changes(name):
                     weight = adapter.apply(name, dense(weight), stream.upload)

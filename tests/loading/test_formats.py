@@ -57,7 +57,8 @@ def test_a_packed_checkpoint_gives_what_transformers_gives_unpacked(name, tmp_pa
 
 def test_fp8_blocks_at_the_edges_may_be_short():
     codes, scales = torch.randn(130, 200).to(torch.float8_e4m3fn), torch.tensor([[0.01, 0.02], [0.03, 1.0]])
-    stored = formats.describe("m.weight", (130, 200), {"m.weight": Entry("", "F8_E4M3", (130, 200))}, {})
+    entries = {"m.weight": Entry("", "", "F8_E4M3", (130, 200)), "m.weight_scale_inv": Entry("", "", "F32", (2, 2))}
+    stored = formats.describe("m.weight", (130, 200), entries, {})
     assert stored.parts["m.weight_scale_inv"] == (2, 2)
     expected = codes.float() * torch.kron(scales, torch.ones(128, 128))[:130, :200]
     assert torch.equal(stored.decode(lambda tensor: tensor, codes, scales).dense(), expected)
