@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from runtime._core import EngineStats, Priority
-from runtime.engine.device import open_stream
+from runtime.engine import device as streams
 from runtime.engine.engine import Engine
 from runtime.engine.memory import Capacity, MemoryPlan, WontFitError, memory_of
 from runtime.errors import InputError
@@ -111,7 +111,7 @@ class Omni:
         return cls(source.load(chosen_device, chosen_dtype, ops, startup), loaded_tokenizer, capacity, memory, startup)
 
     def _start(self, model: Model) -> None:
-        stream = open_stream(model.device, fixed_shapes=isinstance(model.ops, TritonOps))
+        stream = streams.open_stream(model.device, fixed_shapes=isinstance(model.ops, TritonOps))
         self.config: Config = model.config
         self._engine = Engine(model, self._capacity, self.memory.cache_tokens, stream)
         self._stop = weakref.finalize(self, self._engine.close)
