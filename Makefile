@@ -6,6 +6,8 @@ UV := $(BIN)/uv
 LOCK := requirements-dev.txt
 INSTALLED := .venv/.installed
 CORE := .venv/.core-built
+PIPECAT := 1.15.0
+TURN_MODEL := .venv/turn-model/smart-turn-v3.2-cpu.onnx
 # Each test process keeps to one core: the tensors are too small to share out.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist worksteal --benchmark-disable
 
@@ -23,8 +25,9 @@ test-install: setup
 
 # These frameworks pin their own versions of the OpenAI client, so each gets an environment.
 test-clients: setup
-	$(PYTHON) -m venv .venv/clients/pipecat && .venv/clients/pipecat/bin/pip install 'pipecat-ai[openai]==1.15.0'
+	$(PYTHON) -m venv .venv/clients/pipecat && .venv/clients/pipecat/bin/pip install 'pipecat-ai[openai]==$(PIPECAT)'
 	$(PYTHON) -m venv .venv/clients/livekit && .venv/clients/livekit/bin/pip install 'livekit-agents[openai]==1.8.9'
+	$(PYTHON) -m venv .venv/clients/agents && .venv/clients/agents/bin/pip install 'openai-agents[voice]==0.30.0'
 	OMNI_CLIENTS=.venv/clients $(PYTEST) tests/live/test_frameworks.py
 
 lint: setup
@@ -36,7 +39,7 @@ lint: setup
 demo: setup
 	$(BIN)/python examples/ask.py
 
-setup: $(CORE)
+setup: $(CORE) $(TURN_MODEL)
 
 # Keeps every pin that still fits pyproject.toml. `make lock UPGRADE=--upgrade` takes the newest instead.
 lock: | $(UV)
@@ -54,6 +57,12 @@ $(UV):
 $(INSTALLED): $(LOCK) | $(UV)
 	$(UV) pip sync --python $(BIN)/python $(LOCK)
 	touch $@
+
+# Tests take the turn model from its makers' wheel, so that they need no hub.
+$(TURN_MODEL): | $(INSTALLED)
+	$(UV) pip install --quiet --python $(BIN)/python --no-deps --target $(@D)/wheel pipecat-ai==$(PIPECAT)
+	cp $(@D)/wheel/pipecat/audio/turn/smart_turn/data/$(@F) $@
+	rm -r $(@D)/wheel
 
 # An editable install builds the core in place. With no isolation, it does so with the locked setuptools and pybind11.
 $(CORE): $(INSTALLED) pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h)

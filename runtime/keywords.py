@@ -137,11 +137,14 @@ class CallOptions(ChatOptions, total=False):
     detect_turns: bool
     speech_threshold: float
     prefix_seconds: float
-    silence_seconds: float
+    silence_seconds: float | None
+    eagerness: Literal["low", "medium", "high"] | None
+    idle_seconds: float | None
     auto_reply: bool
     interruptible: bool
     follow_playback: bool
     transcribe: bool
+    transcribe_only: bool
     language: str | None
     context: int
     keep: float

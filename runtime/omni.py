@@ -227,7 +227,7 @@ class Omni:
     def live(self, **settings: Unpack[CallOptions]) -> Call:
         """A call: push microphone audio and camera frames, and read events."""
         self._check_thinker()
-        return Call(self._engine, self.tokenizer, settings)
+        return Call(self._engine, self.tokenizer, settings, owner=self)
 
     def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> Usage:
         """What these messages would use, with no model run."""

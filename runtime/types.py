@@ -225,6 +225,16 @@ class SpeechStopped:
 
     id: str
     seconds: float  # where its audio is cut
+    last_word: float  # where the detector last heard speech
+
+
+@dataclass(frozen=True)
+class IdleTimeout:
+    """Nothing has been said for `idle_seconds`. A silent turn and a reply follow."""
+
+    id: str
+    start: float  # of the silence, in all the audio that was pushed
+    end: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -287,6 +297,7 @@ CallEvent = (
     Event
     | SpeechStarted
     | SpeechStopped
+    | IdleTimeout
     | TurnCommitted
     | TurnTranscribed
     | ReplyStarted

@@ -10,6 +10,8 @@ import pytest
 
 GPU_TESTS = Path(__file__).parent / "gpu"
 COMPILED_TESTS = Path(__file__).parent / "compiled"
+# `make setup` puts it there. With a path given, nothing asks the hub, even if the file is missing.
+os.environ.setdefault("OMNI_TURN_MODEL", str(Path(__file__).parents[1] / ".venv/turn-model/smart-turn-v3.2-cpu.onnx"))
 
 
 def needs_compiler(path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from functools import partial
 
@@ -57,6 +58,7 @@ class Engine:
         self._requests: dict[int, WorkerRequest] = {}
         self._graphs: dict[StepShape, Graph] = {}
         self._threads: list[threading.Thread] = []
+        self._watchers: set[weakref.WeakMethod[Callable[[BaseException], None]]] = set()
         with stream.current():
             self.runner = ModelRunner(model, limits, stream)
             captured_steps = self._capture() if stream.fixed_shapes else []
@@ -159,6 +161,10 @@ class Engine:
         if self.failure is not None:
             raise EngineError(f"the engine has stopped: {self.failure}") from self.failure
 
+    def watch(self, method: Callable[[BaseException], None]) -> None:
+        """Call this with the cause when the engine stops. It must not block, and its object is held weakly."""
+        self._watchers.add(weakref.WeakMethod(method, self._watchers.discard))
+
     def close(self) -> None:
         """Requests that are still live end with an error. The device's memory is given back."""
         self._stop(EngineError("it was closed"))
@@ -171,6 +177,9 @@ class Engine:
     def _stop(self, cause: BaseException) -> None:
         self.failure = self.failure or cause
         self._loop.stop()
+        for watcher in self._watchers.copy():
+            if method := watcher():
+                method(self.failure)
 
     def _start_thread(self, name: str, job: Callable[[], None]) -> None:
         ready = threading.Event()

@@ -25,6 +25,8 @@ def detector(request, monkeypatch):
 
     if "silero" not in request.node.name:
         monkeypatch.setattr("runtime.features.live.turn_detector.VoiceDetector", Loudness)
+    if "turn_model" not in request.node.nodeid:  # nor can it judge a tone, so the timer ends turns
+        monkeypatch.setattr("runtime.features.live.turn_model.load", lambda _: None)
 
 
 @pytest.fixture(scope="session")

@@ -213,7 +213,8 @@ def test_closing_gives_everything_back(omni):
     ("misuse", "problem"),
     [
         (lambda call: call.update(silence_second=1), "did you mean 'silence_seconds'"),
-        (lambda call: call.update(silence_seconds=None), "silence_seconds must be a number"),
+        (lambda call: call.update(silence_seconds="1"), "silence_seconds must be a number"),
+        (lambda call: call.update(eagerness="keen"), "low, medium or high"),
         (lambda call: call.update(sample_rate=10), "sample rate of 10 Hz"),
         (lambda call: call.update(detect_turns="no"), "must be a bool"),
         (lambda call: call.update(voice="nobody"), "unknown voice"),

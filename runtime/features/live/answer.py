@@ -35,6 +35,26 @@ def text_heard(said: Said, seconds: float) -> str:
     return _OPEN_WORD.sub("", said.text[: len(text) + 1])[: len(text)].rstrip()
 
 
+class _Attempts:
+    """Submits a reply's requests, held until `release`. It is apart from the Answer so that they form no cycle."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._held = True
+        self._handles: list[RequestHandle] = []
+
+    def submit(self, task: Task) -> RequestHandle:
+        self._handles.append(handle := self._engine.submit(replace(task, held=self._held)))
+        if not self._held:  # a second attempt may have crossed with `release`
+            handle.release()
+        return handle
+
+    def release(self) -> None:
+        self._held = False
+        for handle in self._handles:
+            handle.release()
+
+
 class Answer:
     """One reply of a call. The engine holds it after its first output, until `release`.
 
@@ -53,20 +73,19 @@ class Answer:
         self.settings, self.began = settings, request.began
         self.pending = pending  # the turn that it answers, if that was not in the history yet
         self.spoken = request.task.speech is not None
-        self.placed = False  # in the history
+        self.remembered = True  # it belongs in the history
+        self.placed = False  # and is there
         self.unreleased: list[Event | Exception] = []
         self.chunks: set[AudioChunk] = set()
         self.opened = threading.Event()  # its first output has been made, or never will be
-        self._engine, self._deliver = engine, deliver
-        self._held = True
-        self._handles: list[RequestHandle] = []
+        self._deliver = deliver
+        self._attempts = _Attempts(engine)
+        self._settled = threading.Event()  # released or closed
         self._texts: list[str] = []
         self._clock = PlaybackClock()
         self._finished = False
-        self._events = chat.answer(self._submit, request)
-        self._expiry = threading.Timer(HOLD_SECONDS, deliver, (self, None))
-        self._expiry.daemon = True
-        self._expiry.start()
+        self._events = chat.answer(self._attempts.submit, request)
+        threading.Thread(target=self._expire, name="omni-answer", daemon=True).start()
         threading.Thread(target=self._pump, name="omni-answer", daemon=True).start()
 
     @property
@@ -74,18 +93,17 @@ class Answer:
         return Said("".join(self._texts), self._clock.received if self._finished else None)
 
     @property
-    def playing(self) -> bool:
-        """Whether a player that began with the first chunk is still at it."""
-        return self._clock.in_hand(time.monotonic()) > 0
+    def seconds_unplayed(self) -> float:
+        """What a player that began with the first chunk has left."""
+        return self._clock.in_hand(time.monotonic())
 
     @property
     def seconds_played(self) -> float:
         return self._clock.played(time.monotonic())
 
     def release(self) -> None:
-        self._held = False
-        for handle in self._handles:
-            handle.release()
+        self._settled.set()
+        self._attempts.release()
 
     def note(self, event: Event) -> None:
         """This is on its way to the listener."""
@@ -95,17 +113,15 @@ class Answer:
             self._clock.add(len(event.samples) / Code2WavConfig.sample_rate, time.monotonic())
             self.chunks.add(event)
         elif isinstance(event, Reply):
-            self._finished = event.finish_reason != "audio_length"
+            self._finished = event.audio_finish_reason == "stop"
 
     def close(self) -> None:
-        self._expiry.cancel()
+        self._settled.set()
         self._events.close()
 
-    def _submit(self, task: Task) -> RequestHandle:
-        self._handles.append(handle := self._engine.submit(replace(task, held=self._held)))
-        if not self._held:  # a second attempt may have crossed with `release`
-            handle.release()
-        return handle
+    def _expire(self) -> None:
+        if not self._settled.wait(HOLD_SECONDS):
+            self._deliver(self, None)
 
     def _pump(self) -> None:
         try:

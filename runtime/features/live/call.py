@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self, Unpack
 
+import numpy as np
 import torch
 
 from runtime.engine.engine import Engine
 from runtime.errors import EngineError, InputError
 from runtime.features.events import EventQueue
+from runtime.features.live import turn_model
 from runtime.features.live.camera import Camera, read_frame
-from runtime.features.live.conversation import Conversation, new_id, spoken_turn
+from runtime.features.live.conversation import Conversation, Entry, new_id, spoken_turn, with_picture
+from runtime.features.live.lifetime import CallEvents, delaying_exit
 from runtime.features.live.replies import REFUSALS, Replies
 from runtime.features.live.settings import CallSettings
 from runtime.features.live.speculative_prefill import SpeculativePrefill
@@ -28,7 +31,7 @@ from runtime.inputs.messages import naming
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.keywords import AUDIO_SECONDS, CallOptions, MediaOptions
 from runtime.models.mel import LogMel
-from runtime.types import CallEvent, SpeechStarted, SpeechStopped, TurnCommitted
+from runtime.types import CallEvent, IdleTimeout, SpeechStarted, SpeechStopped, TurnCommitted
 
 
 class Call:
@@ -37,8 +40,8 @@ class Call:
     Any thread may call its methods, none of which waits for the model. One reader iterates over its events.
     """
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, settings: CallOptions) -> None:
-        self.events = EventQueue[CallEvent]()
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, settings: CallOptions, owner: object) -> None:
+        self.events: EventQueue[CallEvent] = CallEvents(engine, owner)
         self.settings = CallSettings()
         self._engine = engine
         self._lock = threading.RLock()
@@ -50,6 +53,10 @@ class Call:
         self._replies = Replies(engine, tokenizer, self._conversation, self.events, self._lock)
         self._transcripts = Transcripts(engine, tokenizer, self.events)
         self._turn: Turn | None = None
+        self._turn_model: turn_model.TurnModel | None = None
+        self._asked_about: int | None = None  # the position of the last pause that the turn model was given
+        self._asking = False
+        self._idle_since = 0  # a position in the audio
         self.update(**settings)
 
     @property
@@ -58,16 +65,26 @@ class Call:
 
     def update(self, **changes: Unpack[CallOptions]) -> None:
         """Change settings from the next reply on. A new `sample_rate` or `detect_turns` clears the turn in progress."""
+        if self._settings_with(changes).wants_turn_model:
+            turn_model.load(self._engine.config.audio)  # the first time is slow, so not under the lock
         with self._open():
             old, new = self.settings, self._settings_with(changes)
+            model = turn_model.load(self._engine.config.audio) if new.wants_turn_model else None
+            if new.wants_turn_model and new.eagerness and not model:
+                raise InputError("eagerness and semantic_vad need the turn model, which could not be loaded")
             self._conversation.check(new)
             if new != old:
                 self._replies.drop_draft()
+            if new.idle_seconds != old.idle_seconds:
+                self._idle_since = self._turn_detector.heard
             self.settings = new
+            self._turn_model = model
+            self._turn_detector.silence_limit = new.silence_limit(with_turn_model=model is not None)
             if (new.sample_rate, new.detect_turns) != (old.sample_rate, old.detect_turns):
                 self.clear()
                 self._turn_detector.change_rate(new.sample_rate)
 
+    @delaying_exit()
     def push_audio(self, samples: object) -> None:
         """An array of any length at `sample_rate`, in any of the forms that `chat` takes."""
         rate = self.settings.sample_rate
@@ -81,9 +98,12 @@ class Call:
             with self._open():
                 for heard in self._turn_detector.push(second, self.settings):
                     self._on_detected(heard)
+                self._check_idle()
         with self._open():
+            self._ask_turn_model()
             self._speculate()
 
+    @delaying_exit()
     def push_frame(self, picture: object) -> None:
         """What the camera sees now, at any rate. None says that it is off."""
         with self._open():
@@ -94,7 +114,7 @@ class Call:
                 return
         frame = read_frame(self._engine.config, picture, settings.inputs)
         with self._open():
-            self._camera.push(frame, position, settings)
+            self._camera.push(frame, position, settings.prefix_seconds + self._turn_detector.silence_limit)
 
     def commit(self, *, reply: bool = True) -> str:
         """End the turn now, and return its id. Without `reply`, one is still prepared, and waits for `respond`."""
@@ -110,22 +130,35 @@ class Call:
     def clear(self) -> None:
         """Discard the turn in progress."""
         with self._open():
-            if self._turn:
-                self._replies.drop_draft()
-            self._turn = None
-            self._speculative_prefill.stop_prefill()
-            self._speculative_prefill.forget()
-            self._turn_detector.reset()
+            self._discard_turn()
 
-    def respond(self, *, name: str | None = None, **changes: Unpack[CallOptions]) -> None:
-        """Reply to the history as it stands, as after adding a tool's result. `changes` hold for this reply alone."""
+    @delaying_exit()
+    def respond(
+        self,
+        *,
+        name: str | None = None,
+        history: Sequence[Mapping[str, Any] | str] | None = None,
+        remember: bool = True,
+        **changes: Unpack[CallOptions],
+    ) -> None:
+        """Reply to the history as it stands, as after adding a tool's result. `changes` hold for this reply alone.
+
+        `history` stands in for the call's own: messages, and ids from it. Without `remember` the reply is not kept.
+        """
+        inputs = self._settings_with(changes).inputs
+        entries: list[Entry | str] = [
+            each if isinstance(each, str) else self._conversation.read(new_id(), each, inputs) for each in history or ()
+        ]
         with self._open():
             settings = self._settings_with(changes)
+            if settings.transcribe_only:
+                raise InputError("this call only transcribes, and gives no replies")
             if self.replying:
                 raise InputError("a reply is in progress: wait for its end, or interrupt it")
             if self._turn and self._turn_detector.paused:  # that draft answers a turn which is not in the history
                 self._replies.drop_draft()
-            self._replies.start(settings, name)
+            aside = None if history is None else self._conversation.aside(entries)
+            self._replies.start(settings, name, aside, remember)
 
     def interrupt(self) -> bool:
         """Stop the reply that is being made or played. False if there is none."""
@@ -138,6 +171,7 @@ class Call:
         with self._open():
             return self._replies.truncate(name, seconds)
 
+    @delaying_exit()
     def add(
         self,
         message: Mapping[str, Any],
@@ -146,8 +180,17 @@ class Call:
         after: str | None = None,
         **inputs: Unpack[MediaOptions],
     ) -> str:
-        """Put a message into the history: last, after the one with the id `after`, or first if that is "root"."""
-        entry = self._conversation.read(name or new_id(), message, self.settings.changed(inputs).inputs)
+        """Put a message into the history: last, after the one with the id `after`, or first if that is "root".
+
+        A user's text that is put last, with the camera on, gets the newest frame.
+        """
+        options = self.settings.changed(inputs).inputs
+        entry = self._conversation.read(name or new_id(), message, options)
+        with self._open():
+            frame = self._camera.at(self._turn_detector.heard)
+        if frame and after is None and entry.turn["role"] == "user" and not entry.items:
+            seen = {"role": "user", "content": [{"type": "image", "image": frame.pixels.numpy()}]}
+            entry = with_picture(entry, self._conversation.read(entry.id, seen, options))
         with self._open():
             self._conversation.insert(entry, after, self.settings)
             self._replies.drop_draft()
@@ -161,12 +204,14 @@ class Call:
     def close(self) -> None:
         """Ends all its work, and the iteration over its events."""
         with self._lock:
-            if not self.events.closed:
-                self.clear()
-                self.events.close()
-                self._replies.drop_draft()
-                self._replies.interrupt(None, by_speech=False)
-                self._transcripts.close()
+            self.events.close()
+            self._discard_turn()
+            self._replies.drop_draft()
+            self._replies.interrupt(None, by_speech=False)
+            self._transcripts.close()
+            self._conversation.clear()
+            self._camera.clear()
+            self.events.take()
 
     def __enter__(self) -> Self:
         return self
@@ -182,10 +227,10 @@ class Call:
 
     @contextmanager
     def _open(self) -> Iterator[None]:
-        with self._lock:
+        with delaying_exit(), self._lock:
+            self._engine.check()
             if self.events.closed:
                 raise EngineError("the call is closed")
-            self._engine.check()
             yield
 
     def _settings_with(self, changes: CallOptions) -> CallSettings:
@@ -208,6 +253,47 @@ class Call:
             turn = self._turn or self._begin_turn(self._turn_detector.position - len(heard))
             turn.push(heard, self._camera)
 
+    def _discard_turn(self) -> None:
+        if self._turn:
+            self._replies.drop_draft()
+        self._turn = None
+        self._speculative_prefill.stop_prefill()
+        self._speculative_prefill.forget()
+        self._turn_detector.reset()
+
+    def _ask_turn_model(self) -> None:
+        """Once for each pause, and about one pause at a time."""
+        turn, model, pause = self._turn, self._turn_model, self._turn_detector.position
+        if turn and model and self._turn_detector.may_have_ended and pause != self._asked_about and not self._asking:
+            self._asking = True
+            self._asked_about = pause
+            question = model, turn.mel.pieces.copy(), pause
+            threading.Thread(target=self._await_verdict, args=question, name="omni-turn", daemon=True).start()
+
+    @delaying_exit()
+    def _await_verdict(self, model: turn_model.TurnModel, pieces: list[audio.Samples], pause: int) -> None:
+        finished = model.finished(pieces)
+        with suppress(EngineError), self._open():
+            self._asking = False
+            still_paused = self._turn_detector.paused and self._turn_detector.position == pause
+            if still_paused and self._turn_model and finished > self.settings.finished_above:
+                self._turn_detector.end_turn()
+                self._on_detected(Mark.ENDED)
+            self._ask_turn_model()
+
+    def _check_idle(self) -> None:
+        """A long silence becomes a silent turn, so that the model can ask whether anyone is there."""
+        settings, heard = self.settings, self._turn_detector.heard
+        if self._turn or self.replying or time.monotonic() < self._replies.silent_at:
+            self._idle_since = heard
+        elif settings.idle_seconds and heard - self._idle_since >= settings.idle_seconds * SAMPLE_RATE:
+            turn = Turn(self._engine.config, self._mel, heard - SAMPLE_RATE, settings.inputs.fps)
+            turn.push(np.zeros(SAMPLE_RATE, np.float32), self._camera)
+            self.events.post(IdleTimeout(turn.id, self._idle_since / SAMPLE_RATE, heard / SAMPLE_RATE))
+            self._idle_since = heard
+            self._replies.drop_draft()
+            self._end_turn(turn, reply=True, spoken=False)
+
     def _begin_turn(self, start: int) -> Turn:
         self._turn = Turn(self._engine.config, self._mel, start, self.settings.inputs.fps)
         if self.settings.detect_turns:
@@ -217,7 +303,7 @@ class Call:
 
     def _speculate(self) -> None:
         turn, replies = self._turn, self._replies
-        if turn is None or replies.draft:
+        if turn is None or replies.draft or self.settings.transcribe_only:
             return
         with suppress(*REFUSALS):  # the reply will meet the same refusal, and report it
             if self._turn_detector.paused and not replies.active:
@@ -229,10 +315,27 @@ class Call:
             if not replies.active:  # or else the history is about to change
                 self._speculative_prefill.prefill(turn, self.settings)
 
-    def _end_turn(self, turn: Turn, *, reply: bool) -> None:
-        began = time.monotonic()
+    def _end_turn(self, turn: Turn, *, reply: bool, spoken: bool = True) -> None:
         replies, settings = self._replies, self.settings
         self._turn = None
+        if not settings.transcribe_only:
+            self._add_to_history(turn, reply=reply)
+        if settings.detect_turns and spoken:
+            cut, last_word = turn.start + turn.mel.length, self._turn_detector.last_voiced
+            self.events.post(SpeechStopped(turn.id, cut / SAMPLE_RATE, last_word / SAMPLE_RATE))
+        self.events.post(committed := TurnCommitted(turn.id, turn.mel.pieces))
+        answer = replies.draft
+        if reply and replies.active:
+            replies.queued = settings
+        elif reply and not settings.transcribe_only:
+            replies.start(settings)
+        if settings.transcribe or settings.transcribe_only:
+            self._transcripts.add(committed, settings, answer)
+
+    def _add_to_history(self, turn: Turn, *, reply: bool) -> None:
+        """Its reply is prepared too, unless the pause did that."""
+        began = time.monotonic()
+        replies, settings = self._replies, self.settings
         if reply and settings.interruptible:
             replies.interrupt(None, by_speech=True)
         self._speculative_prefill.stop_prefill()
@@ -243,13 +346,3 @@ class Call:
             with suppress(*REFUSALS):
                 replies.prepare(settings, item, began)
         self._conversation.append(spoken_turn(turn.id, item))
-        if settings.detect_turns:
-            self.events.post(SpeechStopped(turn.id, (turn.start + turn.mel.length) / SAMPLE_RATE))
-        self.events.post(committed := TurnCommitted(turn.id, turn.mel.pieces))
-        answer = replies.draft
-        if reply and replies.active:
-            replies.queued = settings
-        elif reply:
-            replies.start(settings)
-        if settings.transcribe:
-            self._transcripts.add(committed, settings, answer)

@@ -40,16 +40,22 @@ class Camera:
 
     def __init__(self) -> None:
         self._frames: deque[tuple[int, Frame]] = deque()
+        self._offered = -1  # the time of the last frame, wanted or not
 
     def wants(self, position: int, settings: CallSettings) -> bool:
         """Frames that come at over twice the rate at which they are taken are not worth decoding."""
-        return not (self._frames and 0 < position - self._frames[-1][0] < SAMPLE_RATE / settings.inputs.fps / 2)
+        clock_stands = position == self._offered  # no audio is coming, as when the user types
+        self._offered = position
+        if clock_stands or not self._frames:
+            return True
+        return position - self._frames[-1][0] >= SAMPLE_RATE / settings.inputs.fps / 2
 
-    def push(self, frame: Frame, position: int, settings: CallSettings) -> None:
+    def push(self, frame: Frame, position: int, held_seconds: float) -> None:
+        """`held_seconds` is the most audio that may yet join a turn."""
         if self._frames and self._frames[-1][0] == position:
             self._frames.pop()
         self._frames.append((position, frame))
-        held_back = (settings.prefix_seconds + settings.silence_seconds + _STALE_SECONDS) * SAMPLE_RATE
+        held_back = (held_seconds + _STALE_SECONDS) * SAMPLE_RATE
         while self._frames[0][0] < position - held_back:
             self._frames.popleft()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,12 @@ def spoken_turn(name: str, item: Item) -> Entry:
     return Entry(name, {"role": "user", "content": [{"type": item.shape.kind}]}, [item])
 
 
+def with_picture(typed: Entry, picture: Entry) -> Entry:
+    content = typed.turn["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return Entry(typed.id, typed.turn | {"content": [*picture.turn["content"], *parts]}, picture.items)
+
+
 class Conversation:
     """A call's history, and the prompts made from it. It drops the oldest turns when they outgrow the context."""
 
@@ -64,6 +71,16 @@ class Conversation:
         """Decodes a message's media. It changes nothing, so it needs no lock."""
         [turn], parts = split_messages([message])
         return Entry(name, turn, self._preparer.items(parts, options))
+
+    def aside(self, entries: Sequence[Entry | str]) -> Conversation:
+        """Another history, of new entries and the ids of this one's. It is refused, not trimmed, if it is too long."""
+        other = copy.copy(self)
+        other._report = _refuse
+        other._set([self._entries[self._place(entry)] if isinstance(entry, str) else entry for entry in entries])
+        return other
+
+    def clear(self) -> None:
+        self._set([])
 
     def find(self, name: str) -> Entry | None:
         return next((entry for entry in reversed(self._entries) if entry.id == name), None)
@@ -165,6 +182,10 @@ class Conversation:
         kinds = [item.shape.kind for item in _items(entries)]
         turns = turns or [{"role": "user", "content": ""}]
         return self._preparer.outline(turns, kinds, settings.inputs, settings.options.given.get("tools"))
+
+
+def _refuse(_: Trimmed) -> None:
+    raise InputError("the history given for this reply does not fit the call's context")
 
 
 def _items(entries: list[Entry]) -> list[Item]:

@@ -37,12 +37,15 @@ class Replies:
         self.draft: Answer | None = None
         self.active: Answer | None = None
         self.queued: CallSettings | None = None  # a turn ended during a reply that may not be interrupted
+        self.silent_at = 0.0  # when the last reply will have been played, by the monotonic clock
         self._playing: Answer | None = None  # finished, and perhaps not yet heard to its end
         self._engine, self._tokenizer, self._conversation = engine, tokenizer, conversation
         self._events, self._lock = events, lock
 
-    def prepare(self, settings: CallSettings, pending: Item | None, began: float) -> Answer:
-        prompt, usage = self._conversation.prompt(settings, pending)
+    def prepare(
+        self, settings: CallSettings, pending: Item | None, began: float, aside: Conversation | None = None
+    ) -> Answer:
+        prompt, usage = (aside or self._conversation).prompt(settings, pending)
         room = self._conversation.context(settings) - usage.prompt_tokens
         task = settings.options.task(self._engine.config, prompt)
         task = replace(task, text=task.text and replace(task.text, max_tokens=min(task.text.max_tokens, room)))
@@ -55,13 +58,15 @@ class Replies:
             self.draft.close()
         self.draft = None
 
-    def start(self, settings: CallSettings, name: str | None = None) -> None:
+    def start(
+        self, settings: CallSettings, name: str | None = None, aside: Conversation | None = None, remember: bool = True
+    ) -> None:
         """Release the draft if it is what these settings would give, or else begin anew."""
         now = time.monotonic()
-        if self.draft and self.draft.settings != settings:
+        if self.draft and (aside or self.draft.settings != settings):
             self.drop_draft()
         try:
-            answer = self.draft or self.prepare(settings, None, now)
+            answer = self.draft or self.prepare(settings, None, now, aside)
         except REFUSALS as error:
             self._events.post(started := ReplyStarted(name or new_id(), 0.0))
             self._events.post(Failed(started.id, error))
@@ -69,14 +74,16 @@ class Replies:
         self.draft = self._playing = None
         self.active = answer
         answer.id = name or answer.id
+        answer.remembered = remember
         answer.release()
         self._events.post(ReplyStarted(answer.id, now - answer.began))
         for event in answer.unreleased:
             self._publish(answer, event)
 
     def interrupt(self, seconds: float | None, *, by_speech: bool) -> bool:
-        answer = self.active or (self._playing if self._playing and self._playing.playing else None)
+        answer = self.active or (self._playing if self._playing and self._playing.seconds_unplayed > 0 else None)
         self._playing = self.queued = None
+        self.silent_at = 0.0
         if answer is None:
             return False
         self._events.withdraw(lambda event: isinstance(event, AudioChunk) and event in answer.chunks)
@@ -95,6 +102,7 @@ class Replies:
             self._playing = None
         if (entry := self._conversation.find(name)) is None or entry.said is None:
             raise InputError(f"the history has no spoken reply {name!r}")
+        self.silent_at = 0.0
         return self._cut(entry, seconds)
 
     def _cut(self, entry: Entry, seconds: float) -> str:
@@ -127,14 +135,15 @@ class Replies:
 
     def _record(self, answer: Answer, event: Event) -> None:
         answer.note(event)
-        if isinstance(event, TextDelta | AudioChunk) and not answer.placed:
+        if isinstance(event, TextDelta | AudioChunk) and answer.remembered and not answer.placed:
             answer.placed = True  # messages that are added while it runs come after it
             self._conversation.append(Entry(answer.id, _assistant("")))
-        elif isinstance(event, ToolCall):
+        elif isinstance(event, ToolCall) and answer.remembered:
             message = _assistant("") | {"tool_calls": [event.as_openai()]}
             self._conversation.append(self._conversation.read(event.id, message, answer.settings.inputs))
         elif isinstance(event, Reply):
             self._finish(answer)
+            self.silent_at = time.monotonic() + answer.seconds_unplayed
             self._playing = answer if answer.settings.follow_playback else None
 
     def _finish(self, answer: Answer) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from runtime.errors import InputError
+from runtime.features.live.turn_model import EAGERNESS
 from runtime.features.transcribe.transcriber import transcription_prompt
 from runtime.inputs.audio import check_rate
 from runtime.inputs.options import InputOptions
@@ -15,7 +16,9 @@ from runtime.options import Options, pick
 from runtime.validation import Rule, between, check_fields, check_names
 
 MAX_FPS = 30
+TIMER_SECONDS = 0.5  # of silence, where the turn model cannot be had
 _Switch = Annotated[bool, Rule("a bool", lambda value: isinstance(value, bool))]
+_EAGERNESS = Rule("low, medium or high", lambda value: isinstance(value, str) and value in EAGERNESS)
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,14 @@ class CallSettings:
     detect_turns: _Switch = True
     speech_threshold: Annotated[float, between(0.0, 1.0)] = 0.5
     prefix_seconds: Annotated[float, between(0.0, 5.0)] = 0.3
-    silence_seconds: Annotated[float, between(0.0, 10.0)] = 0.5
+    silence_seconds: Annotated[float | None, between(0.0, 10.0)] = None
+    eagerness: Annotated[str | None, _EAGERNESS] = None
+    idle_seconds: Annotated[float | None, between(0.1, 3600.0)] = None
     auto_reply: _Switch = True
     interruptible: _Switch = True
     follow_playback: _Switch = True
     transcribe: _Switch = False
+    transcribe_only: _Switch = False
     language: str | None = None
     context: Annotated[int, between(64, UNLIMITED)] = 32_768
     keep: Annotated[float, between(0.0, 1.0)] = 0.5
@@ -44,6 +50,20 @@ class CallSettings:
         transcription_prompt(self.language, None, None)
         if self.inputs.fps > MAX_FPS:
             raise InputError(f"a call's fps may be at most {MAX_FPS}, not {self.inputs.fps:g}")
+
+    @property
+    def wants_turn_model(self) -> bool:
+        return self.detect_turns and (self.eagerness is not None or self.silence_seconds is None)
+
+    @property
+    def finished_above(self) -> float:
+        return EAGERNESS[self.eagerness or "medium"].threshold
+
+    def silence_limit(self, *, with_turn_model: bool) -> float:
+        """The seconds of silence that always end a turn."""
+        if self.silence_seconds is not None:
+            return self.silence_seconds
+        return EAGERNESS[self.eagerness or "medium"].limit if with_turn_model else TIMER_SECONDS
 
     def changed(self, given: Mapping[str, Any]) -> CallSettings:
         check_names(given, CallOptions)

@@ -67,6 +67,7 @@ class SpeculativePrefill:
     def forget(self) -> None:
         """Let go of a turn's encoded pairs."""
         self._turn, self._pairs_seen = None, 0
+        self._prefilled = None
         while self._encoding:
             self._encoding.pop().cancel()
         while self._encoded:

@@ -14,6 +14,9 @@ from runtime.inputs.audio import Resampler, Samples
 
 _START_WINDOWS = 3  # so that a click interrupts nothing
 _PAUSE_WINDOWS = 3
+# The turn model has little to go on in a first word or two, and takes the gap after one for an ending.
+_BRIEF_SAMPLES = round(0.8 * SAMPLE_RATE)
+_BRIEF_PAUSE_WINDOWS = 11
 _HYSTERESIS = 0.7  # speech that has begun goes on down to this share of the threshold
 
 
@@ -33,6 +36,9 @@ class TurnDetector:
 
     def __init__(self, rate: int) -> None:
         self.position = 0  # of the next sample that it will give or pass over
+        self.last_voiced = 0  # the position at which speech was last heard in a turn
+        self._first_voiced = 0
+        self.silence_limit = 0.0  # the seconds of silence that end a turn
         self._resampler = Resampler(rate, SAMPLE_RATE)
         self._held: Samples = np.zeros(0, np.float32)
         self._judged = 0  # of those samples, the detector has seen so many
@@ -41,6 +47,12 @@ class TurnDetector:
     @property
     def heard(self) -> int:
         return self.position + len(self._held)
+
+    @property
+    def may_have_ended(self) -> bool:
+        """Whether this is a pause that the turn model should judge."""
+        brief = self.last_voiced - self._first_voiced < _BRIEF_SAMPLES
+        return self.paused and (not brief or self._run >= _BRIEF_PAUSE_WINDOWS)
 
     def reset(self) -> None:
         """Pass over all that is held back, and wait for new speech."""
@@ -54,6 +66,11 @@ class TurnDetector:
     def change_rate(self, rate: int) -> None:
         self.reset()
         self._resampler = Resampler(rate, SAMPLE_RATE)
+
+    def end_turn(self) -> None:
+        """The pause so far is taken for the turn's end."""
+        self._speaking = self.paused = False
+        self._run = 0
 
     def rest(self) -> Samples:
         """What is held back of a turn that ends now."""
@@ -76,21 +93,24 @@ class TurnDetector:
         if self._run == _START_WINDOWS:
             self._speaking = True
             self._run = 0
+            self.last_voiced = self.position + self._judged
+            self._first_voiced = self.last_voiced - _START_WINDOWS * WINDOW
             yield Mark.STARTED
             yield self._give(self._judged)
 
     def _in_turn(self, chance: float, settings: CallSettings) -> Iterator[Samples | Mark]:
         voiced = chance >= settings.speech_threshold * (1 if self._run else _HYSTERESIS)
         self._run = 0 if voiced else self._run + 1
+        if voiced:
+            self.last_voiced = self.position + self._judged
         if voiced and self.paused:
             self.paused = False
             yield Mark.RESUMED
         if not self.paused:
             yield self._give(self._judged)
             self.paused = self._run >= _PAUSE_WINDOWS
-        if self._run >= max(1, math.ceil(settings.silence_seconds * SAMPLE_RATE / WINDOW)):
-            self._speaking = self.paused = False
-            self._run = 0
+        if self._run >= max(1, math.ceil(self.silence_limit * SAMPLE_RATE / WINDOW)):
+            self.end_turn()
             yield Mark.ENDED
 
     def _give(self, count: int) -> Samples:
