@@ -25,10 +25,10 @@ from bench.support import full_size
 from bench.support.candidates import every_candidate
 from bench.support.compile import CARDS, FakeGpu, Trace, fake_gpu
 from bench.tune import cases_by_value
-from runtime.doctor.catalogue import Case, catalogue
 from runtime.engine.device import Stream
 from runtime.engine.memory import Capacity, limits_for
 from runtime.engine.runner import ModelRunner
+from runtime.first_start.catalogue import Case, catalogue
 from runtime.kernels import hardware
 from runtime.kernels.hardware import DeviceInfo
 from runtime.kernels.ops import TritonOps

@@ -20,8 +20,8 @@ import torch
 
 from bench import report
 from bench.report import Json
-from runtime.doctor.catalogue import Case, catalogue
 from runtime.doctor.report import tune_kernels
+from runtime.first_start.catalogue import Case, catalogue
 from runtime.kernels import tuning
 from runtime.kernels.hardware import DeviceInfo
 from runtime.kernels.packed import SCHEMES

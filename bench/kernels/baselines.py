@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.doctor.calls import Call
+from runtime.first_start.calls import Call
 from runtime.kernels import norm as norms
 from runtime.kernels import packed, router
 from runtime.kernels.attention import PAGE_SIZE, dense

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from runtime.doctor.calls import Call
 from runtime.engine.timing import Replay
+from runtime.first_start.calls import Call
 
 
 class Ceilings(NamedTuple):

@@ -11,9 +11,9 @@ import torch
 
 from bench.kernels.baselines import Baseline, baselines
 from bench.kernels.ceilings import Ceilings
-from runtime.doctor import timing
-from runtime.doctor.catalogue import catalogue
 from runtime.engine.timing import Replay
+from runtime.first_start import timing
+from runtime.first_start.catalogue import catalogue
 from runtime.kernels.ops import TritonOps
 from runtime.loading.presets import preset_config
 

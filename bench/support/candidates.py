@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from runtime.doctor.calls import Inputs
+from runtime.first_start.calls import Inputs
 from runtime.kernels import tuning
 from runtime.kernels.ops import TritonOps
 

@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from runtime.doctor import fit, media, report
-    from runtime.doctor.catalogue import catalogue
     from runtime.engine.memory import Capacity
+    from runtime.first_start.catalogue import catalogue
     from runtime.kernels.ops import TritonOps
     from runtime.loading.source import ModelSource, choose_device, choose_dtype, choose_ops
 

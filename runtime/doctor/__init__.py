@@ -1,1 +1,1 @@
-"""Checks and tunes the kernels on the GPU at hand."""
+"""What `omni doctor` examines and reports."""

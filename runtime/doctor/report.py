@@ -7,9 +7,9 @@ from importlib.metadata import version
 import torch
 
 from runtime.doctor import replay
-from runtime.doctor.catalogue import Case
-from runtime.doctor.check import check
-from runtime.doctor.tune import tune
+from runtime.first_start.catalogue import Case
+from runtime.first_start.check import check
+from runtime.first_start.tune import tune
 from runtime.kernels import hardware, tuning
 from runtime.kernels.ops import TritonOps
 from runtime.kernels.tuning import LaunchConfig

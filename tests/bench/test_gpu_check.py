@@ -15,7 +15,7 @@ import torch
 from bench import gpu_check, report, stages, tune
 from bench.stages import Stage
 from runtime.doctor import report as doctor
-from runtime.doctor.tune import Tuned
+from runtime.first_start.tune import Tuned
 from runtime.kernels import tuning
 
 HANGS = "\nimport time; time.sleep(60)"

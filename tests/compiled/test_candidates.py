@@ -5,8 +5,8 @@ import torch
 
 from bench.support.candidates import every_candidate
 from bench.support.compile import CARDS, LaunchError, fake_gpu
-from runtime.doctor.catalogue import catalogue
-from runtime.doctor.check import launched
+from runtime.first_start.catalogue import catalogue
+from runtime.first_start.check import launched
 from runtime.loading.presets import preset_config
 
 CASES = catalogue(preset_config("random:30b"), batches=True)

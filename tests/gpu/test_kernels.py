@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from runtime.doctor.catalogue import catalogue
-from runtime.doctor.check import check
+from runtime.first_start.catalogue import catalogue
+from runtime.first_start.check import check
 from runtime.loading.presets import preset_config
 from tests.kernels.cases import CASES
 

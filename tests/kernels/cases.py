@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from runtime.doctor import calls
+from runtime.first_start import calls
 from runtime.kernels.packed import Scheme
 from runtime.kernels.rope import Heads
 from runtime.kernels.sampling import SamplingParams

@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from runtime.doctor import calls
-from runtime.doctor.check import check
+from runtime.first_start import calls
+from runtime.first_start.check import check
 from runtime.kernels import patch_embed, tuning
 from runtime.kernels.ops import Ops, TritonOps
 from tests.kernels.cases import CASES, VISION

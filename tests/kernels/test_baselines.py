@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from bench.kernels.baselines import baselines
-from runtime.doctor import calls
-from runtime.doctor.catalogue import catalogue
+from runtime.first_start import calls
+from runtime.first_start.catalogue import catalogue
 from runtime.kernels.ops import Ops
 from runtime.kernels.patch_embed import merge_order
 from runtime.loading.presets import preset_config

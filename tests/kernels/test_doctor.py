@@ -8,8 +8,9 @@ import torch
 
 from bench.support import models
 from runtime.cli import main
-from runtime.doctor import replay, report, tune
-from runtime.doctor.catalogue import catalogue
+from runtime.doctor import replay, report
+from runtime.first_start import tune
+from runtime.first_start.catalogue import catalogue
 from runtime.kernels import hardware, tuning
 from runtime.kernels.ops import Ops, TritonOps
 from runtime.loading.presets import preset_config

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from runtime.doctor.calls import Inputs
-from runtime.doctor.catalogue import Case
+from runtime.first_start.calls import Inputs
+from runtime.first_start.catalogue import Case
 from runtime.kernels import hardware
 from runtime.kernels.ops import Ops, TritonOps
 

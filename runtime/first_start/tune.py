@@ -9,10 +9,10 @@ from functools import partial
 import torch
 from triton.runtime.errors import OutOfResources
 
-from runtime.doctor import timing
-from runtime.doctor.catalogue import Case
-from runtime.doctor.check import check, expected_of
 from runtime.engine.timing import Replay
+from runtime.first_start import timing
+from runtime.first_start.catalogue import Case
+from runtime.first_start.check import check, expected_of
 from runtime.kernels import hardware, tuning
 from runtime.kernels.ops import TritonOps
 from runtime.kernels.tuning import LaunchConfig

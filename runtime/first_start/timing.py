@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from runtime.doctor.calls import Call, Inputs
-from runtime.doctor.catalogue import Case
+from runtime.first_start.calls import Call, Inputs
+from runtime.first_start.catalogue import Case
 
 _MOST_COPIES = 256
 

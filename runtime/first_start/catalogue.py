@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from runtime.doctor import calls
-from runtime.doctor.calls import Call, Inputs
 from runtime.engine import sizes
 from runtime.engine.mtp_choice import MTP_SAMPLING
+from runtime.first_start import calls
+from runtime.first_start.calls import Call, Inputs
 from runtime.kernels.packed import SCHEMES
 from runtime.kernels.rope import Heads
 from runtime.kernels.sampling import SamplingParams
