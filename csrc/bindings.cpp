@@ -86,7 +86,7 @@ PYBIND11_MODULE(_core, m) {
       .WRITE(RequestSpec, id).WRITE(RequestSpec, seed).WRITE(RequestSpec, thinker).WRITE(RequestSpec, talker).WRITE(RequestSpec, media_begin)
       .WRITE(RequestSpec, media_end).WRITE(RequestSpec, end_tokens).WRITE(RequestSpec, feed).WRITE(RequestSpec, scored)
       .WRITE(RequestSpec, priority).WRITE(RequestSpec, capped).WRITE(RequestSpec, held).WRITE(RequestSpec, encode_only)
-      .WRITE(RequestSpec, through_tokens).WRITE(RequestSpec, timeout);
+      .WRITE(RequestSpec, through_tokens).WRITE(RequestSpec, through_until).WRITE(RequestSpec, timeout);
   record<StepShape>(m, "StepShape")
       .WRITE(StepShape, kind).WRITE(StepShape, rows).WRITE(StepShape, thinker_rows).WRITE(StepShape, talker_rows).WRITE(StepShape, frames)
       .def("__eq__", [](const StepShape& self, const StepShape& other) { return self.key() == other.key(); }, py::is_operator())
@@ -110,6 +110,13 @@ PYBIND11_MODULE(_core, m) {
       .def_property_readonly("scores", [](const OutputBatch& outputs) { return as_arrays(outputs.scores); })
       .def_property_readonly("packets", [](const OutputBatch& outputs) { return as_arrays(outputs.packets); });
   py::class_<EngineStats>(m, "EngineStats")
+      .def("__repr__", [](const py::object& self) {
+        py::list fields;
+        for (py::handle name : py::type::of(self).attr("__dict__")) {
+          if (name.cast<std::string>()[0] != '_') fields.append(py::str("{}={}").format(name, self.attr(name)));
+        }
+        return py::str("EngineStats({})").format(py::str(", ").attr("join")(fields));
+      })
       .READ(EngineStats, running).READ(EngineStats, waiting).READ(EngineStats, preempted).READ(EngineStats, free_slots).READ(EngineStats, preemptions)
       .READ(EngineStats, thinker_pages_held).READ(EngineStats, thinker_pages_cached)
       .READ(EngineStats, talker_pages_held).READ(EngineStats, talker_pages_cached);

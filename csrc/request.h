@@ -46,6 +46,7 @@ struct RequestSpec {
   std::vector<int32_t> end_tokens;
   TextFeed feed = TextFeed::Through;
   int through_tokens = std::numeric_limits<int>::max();  // a text that runs on past this many is fed by the host
+  std::optional<int32_t> through_until;                  // and so is a text from this token on
   Priority priority = Priority::Realtime;
   bool scored = false;       // report log-probabilities
   bool capped = true;        // speech is cut off at a length tied to the text's

@@ -38,7 +38,8 @@ inline void take_token(Request& r, const int32_t* result, double now) {
   const auto& ends = r.spec.end_tokens;
   const bool stops = std::find(ends.begin(), ends.end(), token) != ends.end();
   const bool last = static_cast<int>(r.tokens.size()) == r.spec.thinker.max_tokens;
-  if (!stops && static_cast<int>(r.tokens.size()) > r.spec.through_tokens) r.spec.feed = TextFeed::Host;
+  const bool hands_over = static_cast<int>(r.tokens.size()) > r.spec.through_tokens || token == r.spec.through_until;
+  if (hands_over && !stops) r.spec.feed = TextFeed::Host;
   const bool withheld = r.spec.feed == TextFeed::ThroughShort && last && !r.text.empty();
   if (r.spec.feed != TextFeed::Host && !stops && !withheld) r.text.push_back(token);
   r.output->post([&](OutputBatch& outputs) {

@@ -129,6 +129,7 @@ class Engine:
             request.talker = prefix_cache.talker_rows(prompt, request.thinker, config, config.speech, speech.voice)
             spec.talker = self._sequence("Talker's prompt", request.talker, speech.min_frames, speech.max_frames)
             spec.feed = speech.feed
+            spec.through_until = speech.through_until
             if speech.through_tokens is not None:
                 spec.through_tokens = speech.through_tokens
             spec.capped = speech.capped

@@ -31,6 +31,7 @@ class SpeechTask:
     min_frames: int = 0
     feed: TextFeed = TextFeed.THROUGH
     through_tokens: int | None = None  # a text that runs on past this many is fed by the host
+    through_until: int | None = None  # and so is a text from this token on
     capped: bool = True
 
 
