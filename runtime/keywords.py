@@ -119,6 +119,8 @@ class MediaOptions(_SourceOptions, total=False):
     video_max_tokens: int | None
     video_total_pixels: int | None
     reply_tokens: int
+    enable_thinking: bool | None
+    trust_tags: bool | None
 
 
 class ChatOptions(ReplyOptions, MediaOptions):

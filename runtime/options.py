@@ -32,7 +32,9 @@ def checkpoint_sampling(config: Config) -> SamplingParams:
     """Instruct's text is greedy; the Thinking and Captioner checkpoints sample."""
     stated = {name: config.generation.get(name) for name in TransformersSampling.__annotations__}
     settings = sampling_with(SamplingParams(temperature=1.0), **stated)
-    return settings if config.generation.get("do_sample") else settings._replace(temperature=0.0)
+    # Thinking's file says how to sample, and leaves out `do_sample`.
+    says_how = any(stated[name] is not None for name in ("temperature", "top_k", "top_p"))
+    return settings if config.generation.get("do_sample", says_how) else settings._replace(temperature=0.0)
 
 
 def find_voice(config: Config, voice: object) -> tuple[SpeechConfig, int]:

@@ -71,7 +71,9 @@ def _text_task(config: Config, thinker: _Arguments) -> TextTask:
     if not all(isinstance(end, int) and 0 <= end < config.vocab for end in ends):
         raise InputError(f"eos_token_id must be ids below {config.vocab}, not {ends}")
     most, least = thinker.take("max_new_tokens", 1024, "max_tokens"), thinker.take("min_new_tokens", 0, "min_tokens")
-    return TextTask(thinker.sampling(checkpoint_sampling(config)), ends, most, least)
+    # As in transformers, only `do_sample` turns sampling on.
+    defaults = checkpoint_sampling(config) if config.generation.get("do_sample") else SamplingParams()
+    return TextTask(thinker.sampling(defaults), ends, most, least)
 
 
 def _speech_task(config: Config, talker: _Arguments, speaker: object, *, wanted: bool) -> SpeechTask | None:

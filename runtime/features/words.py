@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator
 
 from runtime.errors import InputError
+from runtime.inputs.tokenizer import WORD_BOUNDARY
 
 LONGEST_WORD = 48
-# Qwen's tokenizer never joins across these, so words encode apart as they do together.
-_BOUNDARY = re.compile(r"(?<=\S)(?= )|(?<=[^\W_])(?=[\n,.;:!?\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f])")
 
 
 def words(pieces: Iterable[str]) -> Iterator[str]:
@@ -20,7 +18,7 @@ def words(pieces: Iterable[str]) -> Iterator[str]:
             raise InputError(f"text to speak must come as strings, not as a {type(piece).__name__}")
         held, start = held + piece, 0
         while True:
-            found = _BOUNDARY.search(held, start + 1, start + LONGEST_WORD + 1)
+            found = WORD_BOUNDARY.search(held, start + 1, start + LONGEST_WORD + 1)
             if not found and len(held) <= start + LONGEST_WORD:
                 break
             end = found.start() if found else start + LONGEST_WORD

@@ -28,7 +28,8 @@ TEMPLATE = r"""
     {%- for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
     {{- "<|im_end|>\n" }}
 {%- endfor %}
-{%- if add_generation_prompt %}{{ "<|im_start|>assistant\n" }}{% endif %}"""
+{%- if add_generation_prompt %}{{ "<|im_start|>assistant\n" }}{% endif %}
+{%- if enable_thinking is false %}{{ "<think>\n\n</think>\n\n" }}{% endif %}"""
 
 
 def markup(ids: Mapping[str, int]) -> dict[str, list[int]]:

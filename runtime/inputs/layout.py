@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -102,7 +102,14 @@ class Layout:
             placed.append((row, item))
             pieces += [template_ids[taken:start], ids]
             taken, row = start + TEMPLATE_ROWS, row + len(ids)
-        return self.build(np.concatenate([*pieces, template_ids[taken:]]), placed)
+        prompt = self.build(np.concatenate([*pieces, template_ids[taken:]]), placed)
+        # The template's last turn is the reply's. It may go on with an empty think block, which the Talker never sees.
+        last_turn = template_ids[np.flatnonzero(template_ids == self._config.tokens.im_start).max(initial=0) :]
+        return replace(prompt, reply_header=self._reply_header(last_turn[:3]))
+
+    def _reply_header(self, last_ids: Ids) -> Ids | None:
+        ids = self._config.tokens
+        return last_ids if last_ids[:-1].tolist() == [ids.im_start, ids.assistant] else None
 
     def build(self, token_ids: Ids, placed: Sequence[tuple[int, Item]]) -> Prompt:
         """From ids that hold each item's own, and the row of each one's first marker."""
@@ -124,7 +131,7 @@ class Layout:
             spans=tuple(spans),
             user_rows=user_rows,
             talker_positions=talker_positions,
-            reply_header=token_ids[-3:] if token_ids[-3:-1].tolist() == [ids.im_start, ids.assistant] else None,
+            reply_header=self._reply_header(token_ids[-3:]),
             chains=self._chains,
         )
 

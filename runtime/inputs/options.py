@@ -72,6 +72,8 @@ class InputOptions:
     video_total_pixels: _Budget = field(default_factory=lambda: _variable("VIDEO_TOTAL_PIXELS", None, _whole))
     # Left free when videos are scaled to fit, up to a quarter of the context.
     reply_tokens: Annotated[int, _FROM_ZERO] = 4096
+    enable_thinking: _Switch = None  # for the chat template; None leaves it unset
+    trust_tags: _Switch = None  # whether users and tools may spell the tool and think tags too
     limits: Limits = Limits()
     fetch: Fetch = fetch_any
 

@@ -60,7 +60,14 @@ class Preparer:
         self, turns: Sequence[Json], kinds: Sequence[str], options: InputOptions, tools: Tools | None
     ) -> tuple[Ids, list[int]]:
         """The template's ids for turns from `split_messages`, and the row at which each of their media stands."""
-        ids = np.array(self._tokenizer.encode_chat(turns, check_tools(tools), options.limits.text_characters), np.int64)
+        encoded = self._tokenizer.encode_chat(
+            turns,
+            check_tools(tools),
+            options.limits.text_characters,
+            enable_thinking=options.enable_thinking,
+            trust_tags=bool(options.trust_tags),
+        )
+        ids = np.asarray(encoded, np.int64)
         special = self._config.tokens
         places = np.flatnonzero((ids == special.audio) | (ids == special.image) | (ids == special.video))
         if ids[places].tolist() != [getattr(special, kind) for kind in kinds]:

@@ -7,7 +7,9 @@ import copy
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,19 @@ _PLAIN_ANGLE = "\ud800"
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# It never joins across these, so text cut there encodes apart as it does together.
+WORD_BOUNDARY = re.compile(r"(?<=\S)(?= )|(?<=[^\W_])(?=[\n,.;:!?\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f])")
+# Long text is encoded a stretch at a time, since turning its ids into Python's holds the GIL.
+_STRETCH, _LONGEST_STRETCH = 8192, 65_536
+_SHORT_TEXT = 1024  # takes less time to encode than the GIL may take to come back
+
+# The markup that a caller's own text may spell. It opens no turn and stands for no medium.
+_TAGS = [f"{slash}{name}>" for name in ("think", "tool_call", "tool_response") for slash in ("", "/")]
+_PLACEHOLDERS = {
+    "audio": "<|audio_start|><|audio_pad|><|audio_end|>",
+    "image": "<|vision_start|><|image_pad|><|vision_end|>",
+    "video": "<|vision_start|><|video_pad|><|vision_end|>",
+}
 
 
 class TextStream:
@@ -56,7 +71,7 @@ class Tokenizer:
         self._encode_text = encode_text
         self._pieces = pieces
         self._markup = markup
-        self._split = re.compile(f"({'|'.join(map(re.escape, sorted(markup, key=len, reverse=True)))})").split
+        self._find_markup = re.compile("|".join(map(re.escape, sorted(markup, key=len, reverse=True)))).finditer
         self._encode_short = functools.lru_cache(256)(encode_text)  # role names and newlines come again and again
         self._template = _compile(template) if template else None
 
@@ -75,7 +90,7 @@ class Tokenizer:
         for token_id, token in added.items():
             pieces[token_id] = b"" if token["special"] else token["content"].encode()
         markup = {token["content"]: [token_id] for token_id, token in added.items()}
-        return cls(lambda text: bpe.encode(text).ids, pieces, markup, template)
+        return cls(functools.partial(_encode, bpe), pieces, markup, template)
 
     @classmethod
     def generated(cls, config: Config) -> Tokenizer:
@@ -97,30 +112,51 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of plain text: whatever looks like markup stays text."""
-        return self._encode_text(_valid(text))
+        return [token for stretch in _stretches(_valid(text)) for token in self._encode_text(stretch)]
 
-    def encode_chat(self, messages: Sequence[Json], tools: Sequence[Json] | None, max_characters: int) -> list[int]:
+    def tag(self, spelling: str) -> list[int]:
+        """The ids of a tag such as <tool_call>, as the template writes it."""
+        return self._markup.get(spelling) or self._encode_short(spelling)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None,
+        max_characters: int = sys.maxsize,
+        *,
+        enable_thinking: bool | None = None,
+        trust_tags: bool = False,
+    ) -> Sequence[int]:
         """The ids of a conversation up to the start of the reply, with one placeholder for each medium."""
         if self._template is None:
             raise InputError(
                 "this checkpoint has no chat template: load it with tokenizer= (--tokenizer) naming the model that it "
                 "was made from, such as Qwen/Qwen3-Omni-30B-A3B-Instruct"
             )
+        _check_length(_characters([tools, *messages]), max_characters)  # before any copy is made
+        turns = [_quote_message(message, trust_tags) for message in messages]
+        if tools and turns and turns[0]["role"] == "system":  # Thinking's template takes only a string here
+            turns[0]["content"] = _as_string(turns[0]["content"])
+        switches = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         try:
             rendered = self._template.render(
-                messages=[_quote_message(message) for message in messages],
-                tools=_quote(tools),
-                add_generation_prompt=True,
+                messages=turns, tools=_quote(tools, trust_tags), add_generation_prompt=True, **switches
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"the chat template cannot render these messages and tools: {error}") from None
-        if len(rendered) > max_characters:
-            raise InputError(f"the messages hold {len(rendered):,} characters; the limit is {max_characters:,}")
-        ids: list[int] = []
-        for piece in filter(None, self._split(rendered)):
-            encode = self._encode_short if len(piece) < 16 else self._encode_text
-            ids += self._markup.get(piece) or encode(piece.replace(_PLAIN_ANGLE, "<"))
+        _check_length(len(rendered), max_characters)
+        ids, start = array("q"), 0
+        for markup in self._find_markup(rendered):
+            self._append_text(ids, rendered[start : markup.start()])
+            ids.fromlist(self._markup[markup[0]])
+            start = markup.end()
+        self._append_text(ids, rendered[start:])
         return ids
+
+    def _append_text(self, ids: array[int], quoted: str) -> None:
+        for stretch in _stretches(quoted):
+            encode = self._encode_short if len(stretch) < 16 else self._encode_text
+            ids.fromlist(encode(stretch.replace(_PLAIN_ANGLE, "<")))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids, without the special tokens."""
@@ -142,22 +178,57 @@ def _valid(text: str) -> str:
     return text
 
 
-def _quote(value: Any) -> Any:
-    if isinstance(value, str):
-        return _valid(value).replace("<", _PLAIN_ANGLE)
+def _encode(bpe: tokenizers.Tokenizer, text: str) -> list[int]:
+    """Only the library's calls for a batch let go of the GIL."""
+    ids: list[int] = (bpe.encode(text) if len(text) < _SHORT_TEXT else bpe.encode_batch_fast([text])[0]).ids
+    return ids
+
+
+def _stretches(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        boundary = WORD_BOUNDARY.search(text, start + _STRETCH, start + _LONGEST_STRETCH)
+        end = boundary.start() if boundary else start + _LONGEST_STRETCH
+        yield text[start:end]
+        start = end
+
+
+def _characters(value: Any) -> int:
     if isinstance(value, Mapping):
-        return {_quote(key): _quote(inner) for key, inner in value.items()}
+        return sum(_characters(inner) for key, inner in value.items() if key not in ("role", "type"))
     if isinstance(value, list | tuple):
-        return [_quote(inner) for inner in value]
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0
+
+
+def _check_length(characters: int, most: int) -> None:
+    if characters > most:
+        raise InputError(f"the messages hold {characters:,} characters; the limit is {most:,}")
+
+
+def _quote(value: Any, keep_tags: bool) -> Any:
+    if isinstance(value, str):
+        quoted = _valid(value).replace("<", _PLAIN_ANGLE)
+        for tag in _TAGS if keep_tags else ():
+            quoted = quoted.replace(_PLAIN_ANGLE + tag, "<" + tag)
+        return quoted
+    if isinstance(value, Mapping):
+        return {_quote(key, keep_tags): _quote(inner, keep_tags) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_quote(inner, keep_tags) for inner in value]
     return value
 
 
-def _quote_message(message: Json) -> Json:
-    quoted: Json = _quote(message)
-    if message["role"] == "assistant" and isinstance(message["content"], str):
-        # A reply sent back as it came: the template must see its reasoning block in order to drop it.
-        quoted["content"] = re.sub(f"{_PLAIN_ANGLE}(?=/?think>)", "<", quoted["content"])
-    return quoted
+def _quote_message(message: Json, trust_tags: bool) -> Json:
+    """The system's and the assistant's text is the caller's own. A call's arguments may quote anyone."""
+    own = message["role"] in ("system", "assistant")
+    return {key: _quote(value, trust_tags or (own and key != "tool_calls")) for key, value in message.items()}
+
+
+def _as_string(content: str | list[Json]) -> str:
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] if part["type"] == "text" else _PLACEHOLDERS[part["type"]] for part in content)
 
 
 def _compile(template: str) -> jinja2.Template:

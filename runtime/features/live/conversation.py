@@ -163,7 +163,8 @@ class Conversation:
         return kept(cut)
 
     def _current_outline(self, last: list[Entry], settings: CallSettings) -> tuple[Ids, list[int]]:
-        key = self.version, settings.instructions, settings.options.given.get("tools"), [entry.turn for entry in last]
+        tools, turns = settings.options.given.get("tools"), [entry.turn for entry in last]
+        key = self.version, settings.instructions, settings.inputs, tools, turns
         if self._outlined is None or self._outlined[0] != key:
             self._outlined = key, self._outline(self._entries + last, settings)
         return self._outlined[1]
