@@ -14,7 +14,7 @@ from runtime.engine.handle import RequestHandle, join_packets
 from runtime.engine.request import Task
 from runtime.errors import EngineError
 from runtime.features.events import EventBatch
-from runtime.features.parser import THINK, Parser, Piece, PieceKind
+from runtime.features.parser import THINK, CallFinder, Parser, Piece, PieceKind
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.models.config import Code2WavConfig
 from runtime.options import Options
@@ -74,11 +74,14 @@ class OutputProcessor:
     def __init__(self, handle: RequestHandle, request: PreparedRequest, listener: Listener | None = None) -> None:
         self.tokens: list[int] = []
         self.over = False
+        self.speech_ending: Ending | None = None  # set once the last packet has been taken
+        self.samples = 0
         self._handle, self._request, self._listener = handle, request, listener
         self._ends = request.task.text.end_tokens if request.task.text else ()
         self._decoder = request.tokenizer.stream()
         opened = request.tokenizer.decode(request.task.prompt.token_ids[-16:]).rstrip().endswith(THINK)
         self._parser = Parser(request.options.stops, tools=bool(request.options.given.get("tools")), reasoning=opened)
+        self._calls = None if request.options.given.get("tools") else CallFinder()
         self._text_over = False
         self._logprobs: list[Logprob] = []
         self._logprobs_given = 0
@@ -106,8 +109,11 @@ class OutputProcessor:
         batch = self._text_events(pieces)
         batch += map(AudioChunk, outputs.packets)
         self._given += batch
+        self.samples += sum(map(len, outputs.packets))
+        self.speech_ending = self.speech_ending or outputs.speech_ending
         if outputs.summary is not None:
             self.over = True
+            self.speech_ending = outputs.summary.speech_ending
             batch += self._ending(outputs.summary)
         return batch
 
@@ -117,7 +123,8 @@ class OutputProcessor:
         if self._parser.stopped:
             self._handle.stop_text()
         if self._listener:
-            self._listener(tokens, text, pieces, self._text_over)
+            heard = self._calls.push(pieces, last=self._text_over) if self._calls else pieces
+            self._listener(tokens, text, heard, self._text_over)
         return pieces
 
     def _text_events(self, pieces: list[Piece]) -> EventBatch:

@@ -133,6 +133,22 @@ class Parser:
         yield self._take(PieceKind.DROPPED, len(self._held))
 
 
+class CallFinder:
+    """For a reply with no `tools`, whose calls stay in its text: tells them from the answer, so that none is spoken."""
+
+    def __init__(self) -> None:
+        self._parser = Parser((), tools=True, reasoning=False)
+
+    def push(self, pieces: Sequence[Piece], *, last: bool) -> list[Piece]:
+        found: list[Piece] = []
+        for piece in pieces:
+            if piece.kind == PieceKind.ANSWER:
+                found += self._parser.push(piece.text)
+            else:  # it comes before or after the whole answer
+                found += [*self._parser.push("", last=True), piece]
+        return found + self._parser.push("", last=True) if last else found
+
+
 def _open_end(text: str, markers: Sequence[str]) -> int:
     """Where the longest ending begins that could grow into a marker."""
     end = len(text)

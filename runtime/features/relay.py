@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable
 
-from runtime.engine.handle import RequestHandle
 from runtime.features.events import EventQueue
 from runtime.types import Event
 
@@ -17,16 +15,15 @@ class Relay(EventQueue[Event]):
     def __init__(self) -> None:
         super().__init__()
         self.cancelled = False
-        self._handles: deque[RequestHandle] = deque(maxlen=2)  # a request never has more in the engine
+        self._cancels: list[Callable[[], None]] = []
 
-    def own(self, handle: RequestHandle) -> RequestHandle:
-        """Cancel this along with the request."""
-        self._handles.append(handle)
+    def own(self, cancel: Callable[[], None]) -> None:
+        """Call this when the request is cancelled."""
+        self._cancels.append(cancel)
         if self.cancelled:
-            handle.cancel()
-        return handle
+            cancel()
 
-    def start(self, name: str, job: Callable[[], None]) -> None:
+    def start(self, name: str, job: Callable[[], None]) -> threading.Thread:
         """Run a job on a thread of its own. If it raises, the request ends and the reader gets the error."""
 
         def guarded() -> None:
@@ -35,7 +32,9 @@ class Relay(EventQueue[Event]):
             except BaseException as error:  # noqa: BLE001 (the reader gets it)
                 self.fail(error)
 
-        threading.Thread(target=guarded, name=f"omni-{name}", daemon=True).start()
+        thread = threading.Thread(target=guarded, name=f"omni-{name}", daemon=True)
+        thread.start()
+        return thread
 
     def fail(self, error: BaseException) -> None:
         self.post(error)
@@ -43,6 +42,7 @@ class Relay(EventQueue[Event]):
 
     def cancel(self) -> None:
         self.cancelled = True
-        for handle in self._handles.copy():
-            handle.cancel()
+        cancels, self._cancels = self._cancels, []  # the work refers back to this, and must be freed with it
+        for cancel in cancels:
+            cancel()
         self.post()

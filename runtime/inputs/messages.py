@@ -17,7 +17,16 @@ Modality = Literal["audio", "image", "video"]
 Messages = str | Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_LABELS = ("name", "id", "tool_call_id", "cache_control")  # of a message; the template has no place for them
+_REPLY_FIELDS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "audio")
 _KINDS: dict[str, Modality] = {
     "audio": "audio",
     "audio_url": "audio",
@@ -88,21 +97,52 @@ def _function(entry: object, name: str) -> Mapping[str, Any]:
 def _turn(message: object) -> Json:
     if not isinstance(message, Mapping):
         raise InputError(f"must be a dict with a role and content, not a {type(message).__name__}")
-    role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls") or []
+    role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"the role must be one of {', '.join(_ROLES)}, not {role!r}")
-    if content is None and role == "assistant":
-        content = ""
-    if not isinstance(content, str | list | tuple):
-        raise InputError("content must be a string or a list of parts")
-    if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
-        raise InputError("tool_calls must be a list, in an assistant's message")
+    known = ("role", "content", *_LABELS, *(_REPLY_FIELDS if role == "assistant" else ()))
+    _refuse_others(message, known, f"a message with the role {role!r}; text and media go in its content")
     turn: Json = {"role": _ROLES[role], "content": content}
-    if isinstance(reasoning := message.get("reasoning_content"), str):
-        turn["reasoning_content"] = reasoning
-    if functions := [_function(call, f"tool_calls[{index}]") for index, call in enumerate(calls)]:
-        turn["tool_calls"] = [{"function": {"name": f["name"], "arguments": f.get("arguments", {})}} for f in functions]
+    if role == "assistant":
+        turn |= _reply_fields(message)
+    if not isinstance(turn["content"], str | list | tuple):
+        raise InputError("content must be a string or a list of parts")
     return turn
+
+
+def _refuse_others(fields: Mapping[str, Any], known: Sequence[str], holder: str) -> None:
+    """Clients' libraries write out every field that they know, so an empty one is no fault."""
+    for key, value in fields.items():
+        is_empty = value is None or (isinstance(value, str | list | tuple | Mapping) and not value)
+        if key not in known and not is_empty:
+            raise InputError(f"{key!r} cannot be used in {holder}")
+
+
+def _reply_fields(message: Mapping[str, Any]) -> Json:
+    fields: Json = {"content": ""} if message.get("content") is None else {}
+    if (audio := message.get("audio")) is not None:
+        if not isinstance(audio, Mapping) or (message.get("content") is None and "transcript" not in audio):
+            raise InputError("'audio' must be a spoken reply's, with its transcript there or as the content")
+        fields["content"] = message.get("content") or audio.get("transcript", "")
+    reasoning = message.get("reasoning_content")
+    if (reasoning := message.get("reasoning") if reasoning is None else reasoning) is not None:
+        if not isinstance(reasoning, str):
+            raise InputError("reasoning_content must be a string")
+        fields["reasoning_content"] = reasoning
+    if not isinstance(calls := message.get("tool_calls") or [], list | tuple):
+        raise InputError("tool_calls must be a list")
+    functions = [_function(call, f"tool_calls[{index}]") for index, call in enumerate(calls)]
+    if older := message.get("function_call"):
+        functions.append(_function(older, "function_call"))
+    if functions:
+        fields["tool_calls"] = [{"function": {"name": f["name"], "arguments": _arguments(f)}} for f in functions]
+    return fields
+
+
+def _arguments(function: Mapping[str, Any]) -> object:
+    _refuse_others(function, ("name", "arguments", "parsed_arguments", "id", "type"), "a call, which has 'arguments'")
+    arguments = function.get("arguments")
+    return {} if arguments is None or (isinstance(arguments, str) and not arguments.strip()) else arguments
 
 
 def _part(raw: object, name: str) -> Part | str:
@@ -116,6 +156,7 @@ def _part(raw: object, name: str) -> Part | str:
         if label == "text":
             if not isinstance(text := fields.get("text"), str):
                 raise InputError("a text part needs a string under 'text'")
+            _refuse_others(fields, ("text", *_IGNORED), "a text part; give each medium a part of its own")
             return text
         if label not in _KINDS:
             raise InputError(f"the type must be one of text, {', '.join(_KINDS)}, not {label!r}")
@@ -133,6 +174,8 @@ def _medium(label: str, fields: Json, name: str) -> Part:
     if isinstance(source, Mapping):
         inner = _present(source)
         candidates = [inner.pop(key) for key in _WRAPPED if key in inner]
+        if len(candidates) > 1 and "array" not in source:  # datasets keeps the path that an array came from
+            raise InputError(f"give only one of {', '.join(repr(key) for key in _WRAPPED if key in source)}")
         source, fields = candidates[-1] if candidates else None, fields | inner
     if source is None:
         raise InputError(f"has nothing under {label!r}")

@@ -10,7 +10,7 @@ import torch
 from bench.support import checkpoint, models
 from runtime import AudioChunk, InputError, TextDelta
 from runtime.engine.memory import Capacity, Footprint, Memory
-from runtime.features import speak
+from runtime.features import speak, talker_runs
 from runtime.loading.presets import preset_config
 from tests.api.script import frames, settles
 
@@ -77,7 +77,7 @@ def test_long_text_is_its_passages_end_to_end(request, model, brief):
 
 
 def passages(*pieces):
-    tokens = speak.passages(pieces, SimpleNamespace(encode=list))
+    tokens = talker_runs.passages(pieces, SimpleNamespace(encode=list))
     return ["".join(map("".join, run)) for ended, run in itertools.groupby(tokens, lambda t: t is None) if not ended]
 
 

@@ -23,6 +23,7 @@ def load_scripted(*given, **defaults):
                 omni.close()
             case chunks:
                 script.write(*chunks)
+        messages = [{key: value for key, value in message.items() if key != "script"} for message in messages]
         return Omni.stream(omni, messages, **options)
 
     omni.stream = stream
