@@ -20,6 +20,8 @@ TextFinishReason = Literal["stop", "tool_calls", "length"]
 AudioFinishReason = Literal["stop", "audio_length", "speech_cap"]
 FinishReason = Literal[TextFinishReason, AudioFinishReason]
 TRANSCRIPT_FORMATS = ("text", "json", "srt", "vtt")
+_AUDIO_SUFFIXES = {"": "wav", "ogg": "opus"} | {name: name for name in ("wav", "flac", "mp3", "opus", "aac", "pcm")}
+_TRANSCRIPT_SUFFIXES = {"": "text", "txt": "text"} | {name: name for name in TRANSCRIPT_FORMATS}
 
 
 @dataclass(frozen=True)
@@ -145,9 +147,14 @@ class Reply:
         return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the speech as a 16-bit mono WAV file."""
+        """Write the speech in the format that the suffix names. WAV is 16-bit mono."""
         if self.audio is None:
             raise ValueError("this reply has no speech: ask for a voice")
+        if (form := audio_format_of(path)) != "wav":
+            from runtime.encoding import encode_audio  # it needs PyAV
+
+            Path(path).write_bytes(encode_audio(self.audio, form))
+            return
         with Path(path).open("wb") as file, wave.open(file, "wb") as out:
             out.setparams((1, 2, self.sample_rate, len(self.audio), "NONE", ""))
             out.writeframes((self.audio * 32767).round().astype("<i2").tobytes())
@@ -193,12 +200,22 @@ class Transcript:
         return "WEBVTT\n\n" + "".join(_cue(cue, ".", html.escape(cue.text, quote=False)) for cue in self.segments)
 
     def save(self, path: str | os.PathLike[str], form: str | None = None) -> None:
-        Path(path).write_text(self.render(form or _format_of(path)), encoding="utf-8")
+        Path(path).write_text(self.render(form or transcript_format_of(path)), encoding="utf-8")
 
 
-def _format_of(path: str | os.PathLike[str]) -> str:
-    suffix = Path(path).suffix[1:].lower()
-    return suffix if suffix in TRANSCRIPT_FORMATS else "text"
+def audio_format_of(path: str | os.PathLike[str]) -> str:
+    return _format_of(path, _AUDIO_SUFFIXES)
+
+
+def transcript_format_of(path: str | os.PathLike[str]) -> str:
+    return _format_of(path, _TRANSCRIPT_SUFFIXES)
+
+
+def _format_of(path: str | os.PathLike[str], formats: dict[str, str]) -> str:
+    if (suffix := Path(path).suffix[1:].lower()) not in formats:
+        known = ", ".join(f".{name}" for name in sorted(formats) if name)
+        raise InputError(f"cannot write {Path(path).name}: the suffix must be one of {known}")
+    return formats[suffix]
 
 
 def _cue(segment: Segment, point: str, text: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import re
 import sys
@@ -11,7 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 
+from runtime.cli import stdin
+from runtime.errors import InputError
+from runtime.inputs.messages import check_tools
 from runtime.keywords import SpeakOptions
+from runtime.types import audio_format_of
 
 if TYPE_CHECKING:
     from runtime.omni import Omni
@@ -21,6 +26,18 @@ DEFAULT_MODEL = "Qwen/Qwen3-Omni-30B-A3B-Instruct"
 _LOADING = ("revision", "device", "dtype", "kernels", "max_context", "max_streams", "max_waiting", "cache_tokens")
 WEIGHT_OPTIONS = ("quantize", "quantize_talker", "quantize_head", "adapter", "tokenizer")
 MEDIA_OPTIONS = ("use_audio_in_video", "fps", "frame_sampling", "image_max_tokens", "video_max_tokens")
+PROMPT_OPTIONS = (*MEDIA_OPTIONS, "enable_thinking", "trust_tags")
+
+
+class Once(argparse.Action):
+    """A flag that one might expect to add up. argparse would keep its last value and drop the others."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: object, flag: str | None = None
+    ) -> None:
+        if getattr(namespace, self.dest) is not self.default:
+            raise argparse.ArgumentError(self, "may be given only once")
+        setattr(namespace, self.dest, value)
 
 
 def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
@@ -48,6 +65,7 @@ def add_model(parser: argparse.ArgumentParser, *, weights: bool = True) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", default=DEFAULT_MODEL, help="hub id, folder, random:tiny or random:30b (%(default)s)")
     group.add_argument("--revision", help="branch or commit on the hub")
+    group.add_argument("--tokenizer", metavar="NAME", help="take the tokenizer and chat template from this model")
     group.add_argument("--max-context", type=int, metavar="TOKENS", help="of one request, prompt and reply together")
     if weights:
         group.add_argument("--device", help="cuda, cuda:N or cpu (a GPU if there is one)")
@@ -57,8 +75,7 @@ def add_model(parser: argparse.ArgumentParser, *, weights: bool = True) -> None:
         group.add_argument("--quantize", choices=kinds, help="round the Thinker's layers while loading")
         group.add_argument("--quantize-talker", choices=kinds, help="likewise the Talker's experts")
         group.add_argument("--quantize-head", choices=("fp8", "int8"), help="likewise the Thinker's output head")
-        group.add_argument("--adapter", metavar="NAME", help="hub id or folder of a LoRA adapter to merge")
-        group.add_argument("--tokenizer", metavar="NAME", help="take the tokenizer and chat template from this model")
+        group.add_argument("--adapter", action=Once, metavar="NAME", help="hub id or folder of a LoRA adapter to merge")
         group.add_argument("--max-streams", type=int, metavar="N", help="requests that run at once")
         group.add_argument("--max-waiting", type=int, metavar="N", help="requests that may queue")
         group.add_argument("--cache-tokens", type=int, metavar="TOKENS", help="size of the cache (what memory allows)")
@@ -87,12 +104,24 @@ def add_prompt(parser: argparse.ArgumentParser) -> None:
             metavar="FILE",
             help="path or URL",
         )
-    group.add_argument("--system", metavar="TEXT", help="system prompt")
+    group.add_argument("--system", action=Once, metavar="TEXT", help="system prompt")
+    group.add_argument("--tools", action=Once, type=_tools, metavar="FILE", help="a JSON list in OpenAI's form")
+    group.add_argument("--enable-thinking", action=argparse.BooleanOptionalAction, help="goes to the chat template")
+    group.add_argument("--trust-tags", action="store_true", default=None, help="the text may spell tool and think tags")
     group.add_argument("--use-audio-in-video", action=argparse.BooleanOptionalAction, help="hear soundtracks (yes)")
     group.add_argument("--fps", type=float, help="video frames taken a second")
     group.add_argument("--frame-sampling", choices=("qwen", "vllm"))
     group.add_argument("--image-max-tokens", type=int, metavar="N", help="of each image")
     group.add_argument("--video-max-tokens", type=int, metavar="N", help="of each pair of frames")
+
+
+def _tools(location: str) -> object:
+    try:
+        return check_tools(json.loads(Path(location).read_bytes()))
+    except UnicodeDecodeError:
+        raise argparse.ArgumentTypeError(f"{location} is not UTF-8 or UTF-16: save it as one of those") from None
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {location}: {error}") from None
 
 
 def medium(kind: str, location: str) -> dict[str, Any]:
@@ -110,14 +139,16 @@ def user_message(media: list[dict[str, Any]], text: str | None) -> dict[str, Any
 
 
 def text_of(arguments: argparse.Namespace) -> str | None:
-    return sys.stdin.read() if arguments.text == "-" else arguments.text
+    return stdin.whole() if arguments.text == "-" else arguments.text
 
 
 def add_speech(parser: argparse.ArgumentParser, *, out: str | None) -> None:
     group = parser.add_argument_group("speech")
     shown = out or "no speech without it"
-    group.add_argument("--out", type=writable, default=out, metavar="FILE", help=f"WAV file to write ({shown})")
-    group.add_argument("--voice", help="ethan, chelsie or aiden (ethan)")
+    group.add_argument(
+        "--out", action=Once, type=_audio_file, default=out, metavar="FILE", help=f"in its suffix's format ({shown})"
+    )
+    group.add_argument("--voice", action=Once, help="ethan, chelsie or aiden (ethan)")
     add_options(group, SpeakOptions, besides=["voice"])
 
 
@@ -126,6 +157,14 @@ def existing(location: str) -> str:
     if not (re.match(r"\w+://|data:", location) or os.path.exists(os.path.expanduser(location))):  # noqa: PTH110, PTH111 (they never raise)
         raise argparse.ArgumentTypeError(f"no such file: {location}")
     return location
+
+
+def _audio_file(location: str) -> Path:
+    try:
+        audio_format_of(location)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return writable(location)
 
 
 def writable(location: str) -> Path:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runtime.cli import arguments as shared
+from runtime.cli import stdin
 from runtime.cli.summary import conclude
 from runtime.errors import InputError
 from runtime.keywords import SpeakOptions, TextOptions
@@ -25,22 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_speech(parser, out=None)
     group = parser.add_argument_group("sampling", "The defaults are the checkpoint's.")
     shared.add_options(group, TextOptions, besides=SpeakOptions.__annotations__)
-    parser.add_argument("--tools", type=_tools, metavar="FILE", help="a JSON list in OpenAI's form; calls are printed")
     shared.add_model(parser)
-
-
-def _tools(location: str) -> object:
-    try:
-        return json.loads(Path(location).read_bytes())
-    except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read {location}: {error}") from None
 
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.voice and not arguments.out:
-        raise InputError("--voice needs --out, the WAV file to write")
+        raise InputError("--voice needs --out, the audio file to write")
     text = shared.text_of(arguments)
-    with shared.load_model(arguments, enable_audio_output=bool(arguments.out), max_streams=1) as omni:
+    streams = 2 if arguments.out else 1  # a long reply's next Talker run is made beside the one before
+    with shared.load_model(arguments, enable_audio_output=bool(arguments.out), max_streams=streams) as omni:
         if arguments.out and not omni.has_talker:
             raise InputError(f"--out needs speech, and {arguments.model} has no Talker")
         if text is None and not arguments.media:
@@ -50,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _answer(omni: Omni, messages: list[dict[str, Any]], arguments: argparse.Namespace) -> Reply:
-    names = *TextOptions.__annotations__, *SpeakOptions.__annotations__, *shared.MEDIA_OPTIONS, "tools"
+    names = *TextOptions.__annotations__, *SpeakOptions.__annotations__, *shared.PROMPT_OPTIONS, "tools"
     options = shared.given(arguments, names)
     reasoning = False
     with omni.stream(messages, **options) as events:
@@ -77,11 +70,7 @@ def _converse(omni: Omni, arguments: argparse.Namespace) -> None:
         print(_HELP, file=sys.stderr)
     history = shared.opening_messages(arguments)
     media: list[dict[str, Any]] = []
-    while True:
-        try:
-            line = input("> " if at_terminal else "").strip()
-        except EOFError:
-            return
+    for line in map(str.strip, stdin.lines("> " if at_terminal else "")):
         command, _, rest = line.partition(" ")
         try:
             if line == "/exit":

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import codecs
-import os
-import sys
-from collections.abc import Iterator
 
 from runtime.cli import arguments as shared
+from runtime.cli import stdin
 from runtime.cli.summary import conclude
 from runtime.keywords import SpeakOptions
 
@@ -21,10 +18,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     with shared.load_model(arguments, speech_only=True, max_streams=2) as omni:
-        text = _arriving() if arguments.text == "-" else arguments.text
+        text = stdin.arriving() if arguments.text == "-" else arguments.text
         conclude(omni.speak(text, **shared.given(arguments, SpeakOptions.__annotations__)).reply(), arguments.out)
-
-
-def _arriving() -> Iterator[str]:
-    # Not through sys.stdin, which would wait for whole lines, and whose lock a thread must not hold at exit.
-    return codecs.iterdecode(iter(lambda: os.read(sys.stdin.fileno(), 1 << 16), b""), "utf-8-sig")

@@ -21,8 +21,9 @@ def conclude(reply: Reply, out: Path | None) -> None:
     if out and reply.audio is not None:
         reply.save(out)
         counts += f"; {len(reply.audio) / reply.sample_rate:.2f} s of speech in {out}"
-    if reply.finish_reason in _CUT_SHORT:
-        counts += f"; {_CUT_SHORT[reply.finish_reason]}"
+    for reason in (reply.text_finish_reason, reply.audio_finish_reason):
+        if reason in _CUT_SHORT:
+            counts += f"; {_CUT_SHORT[reason]}"
     moments = sorted((at, order, name) for order, name in enumerate(_MOMENTS) if (at := getattr(reply.timings, name)))
     timings = ", ".join(f"{name.replace('_', ' ')} {1000 * at:,.1f}" for at, _, name in moments)
     print(f"{counts}\nms from the call: {timings}", file=sys.stderr)

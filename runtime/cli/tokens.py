@@ -21,8 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
     from runtime.inputs.report import describe
     from runtime.loading.source import ModelSource
 
-    source = ModelSource.find(arguments.model, arguments.revision)
+    source = ModelSource.find(arguments.model, arguments.revision, tokenizer=arguments.tokenizer)
     capacity = Capacity(**shared.given(arguments, ["max_context"]))
     messages = [*shared.opening_messages(arguments), shared.user_message(arguments.media, shared.text_of(arguments))]
-    options = InputOptions(**shared.given(arguments, shared.MEDIA_OPTIONS))
-    print(describe(Preparer(source.config, source.tokenizer(), capacity.max_context).count(messages, options)))
+    options = InputOptions(**shared.given(arguments, shared.PROMPT_OPTIONS))
+    preparer = Preparer(source.config, source.tokenizer(), capacity.max_context)
+    print(describe(preparer.count(messages, options, tools=arguments.tools)))

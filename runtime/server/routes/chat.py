@@ -90,7 +90,7 @@ class _Completion:
         messages = service.audio_ids.restore(self.asked.sized_messages())
         async with aclosing(service.stream(messages, **self.asked.options(service.omni))) as events:
             async for event in events:
-                # The checkpoint decides, and reasoning can only open a reply.
+                # The template can close the reasoning but not open it. Reasoning can only begin a reply.
                 if wanted not in (None, isinstance(event, ReasoningDelta)):
                     raise invalid("enable_thinking", f"this model {'does not reason' if wanted else 'always reasons'}")
                 wanted = None
@@ -145,9 +145,14 @@ def _base64(data: bytes) -> str:
 
 
 def _ending(reply: Reply) -> Json:
-    """Clients know no reasons for speech, so ours stands beside theirs."""
+    """Clients know no reasons for speech, so ours stand beside theirs."""
     reason = reply.finish_reason
-    return {"finish_reason": reason if reason in ("stop", "tool_calls") else "length", "stop_reason": reason}
+    return {
+        "finish_reason": reason if reason in ("stop", "tool_calls") else "length",
+        "stop_reason": reason,
+        "text_finish_reason": reply.text_finish_reason,
+        "audio_finish_reason": reply.audio_finish_reason,
+    }
 
 
 def _logprobs(tokens: Sequence[Logprob] | None) -> Json | None:

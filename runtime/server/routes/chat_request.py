@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from pydantic import BeforeValidator, Field, create_model
 
@@ -10,6 +10,8 @@ from runtime import AudioFormat, Omni, SpeechOptions, TextOptions
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Fields, Json
 from runtime.server.voices import VoiceName, choose_voice
+
+T = TypeVar("T")
 
 
 def _fields_of(options: type) -> type[Fields]:
@@ -30,6 +32,15 @@ class SpeechSampling(_fields_of(SpeechOptions), Fields):  # type: ignore[misc]
 
 _TALKER_SAMPLING = [name for name in Sampling.model_fields if f"talker_{name}" in SpeechSampling.model_fields]
 _THINKER_ONLY = [n for n in Sampling.model_fields if n not in (*_TALKER_SAMPLING, "min_tokens", "max_tokens", "seed")]
+
+
+def _agreed(spellings: dict[str, T | None]) -> T | None:
+    """The value of a setting that clients know by several names."""
+    given = {param: value for param, value in spellings.items() if value is not None}
+    if len(set(given.values())) > 1:
+        first, *others = given
+        raise invalid(first, f"it disagrees with {' or '.join(others)}")
+    return next(iter(given.values()), None)
 
 
 class _Stage(Sampling):
@@ -90,6 +101,7 @@ class ChatRequest(Sampling, SpeechSampling):
     tools: list[Json] = Field([])
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
+    trust_tags: bool | None = None
 
     # DashScope's and vLLM's.
     enable_thinking: bool | None = None
@@ -117,11 +129,18 @@ class ChatRequest(Sampling, SpeechSampling):
     @property
     def speaks(self) -> bool:
         """vLLM's clients name a voice and no modalities."""
-        return "audio" in self.modalities if self.modalities else bool(self.given("voice", "speaker"))
+        if self.modalities:
+            return "audio" in self.modalities
+        return bool(self.model_fields_set & {"audio", "voice", "speaker"})
 
     @property
     def wants_reasoning(self) -> bool | None:
-        return self.chat_template_kwargs.enable_thinking if self.enable_thinking is None else self.enable_thinking
+        return _agreed(
+            {
+                "chat_template_kwargs.enable_thinking": self.chat_template_kwargs.enable_thinking,
+                "enable_thinking": self.enable_thinking,
+            }
+        )
 
     def sized_messages(self) -> list[Json]:
         """vLLM's clients give one range of sizes for all images and videos."""
@@ -140,6 +159,7 @@ class ChatRequest(Sampling, SpeechSampling):
         options = self.given(*Sampling.model_fields, *SpeechSampling.model_fields)
         options |= self.mm_processor_kwargs.given("use_audio_in_video", "fps")
         options["voice"] = self._voice(omni) if self.speaks else None
+        options |= self.given("trust_tags") | {"enable_thinking": self.wants_reasoning}
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         if self.tools and self.tool_choice == "auto":
@@ -152,8 +172,8 @@ class ChatRequest(Sampling, SpeechSampling):
 
     def _voice(self, omni: Omni) -> str:
         named = {"audio.voice": self.audio.voice, "voice": self.voice, "speaker": self.speaker}
-        param = next((param for param, name in named.items() if name is not None), "modalities")
-        return choose_voice(named.get(param), omni.voices, param)
+        chosen = {param: choose_voice(name, omni.voices, param) for param, name in named.items() if name is not None}
+        return _agreed(chosen) or choose_voice(None, omni.voices, "modalities")
 
     def _thinker_stage(self, omni: Omni) -> Json:
         if not self.sampling_params_list:

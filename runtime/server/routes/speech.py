@@ -10,7 +10,8 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from runtime import AUDIO_FORMATS, AudioChunk, AudioFormat, Reply, StreamEncoder, Usage
+from runtime import AUDIO_FORMATS, AudioChunk, AudioFormat, Reply, StreamEncoder
+from runtime.server.errors import ApiError
 from runtime.server.json_sse import Json, Streamed, event_stream, token_usage
 from runtime.server.routes.chat_request import SpeechSampling
 from runtime.server.service import Service, service_of
@@ -31,19 +32,24 @@ class SpeechRequest(SpeechSampling):
     instructions: str = Field("", max_length=MAX_CHARACTERS)
     speed: float = Field(1.0, ge=1.0, le=1.0)
     model: str = ""
-    stream: bool = True  # vLLM-Omni's; the body is streamed either way
+    stream: bool = True  # vLLM-Omni's
 
 
 @router.post("/v1/audio/speech")
 async def speak(request: Request) -> Response:
     asked = await SpeechRequest.read(request)
-    pieces = _pieces(service_of(request), asked)
+    service = service_of(request)
+    pieces = _pieces(service, asked)
     if asked.stream_format == "sse":
         return event_stream(_as_events(pieces))
-    return Streamed(_as_bytes(pieces), AUDIO_FORMATS[asked.response_format].media_type)
+    media_type = AUDIO_FORMATS[asked.response_format].media_type
+    if not asked.stream:
+        return await _whole(pieces, media_type)
+    own_limit = asked.max_audio_seconds is not None and asked.max_audio_seconds <= service.settings.max_audio_seconds
+    return Streamed(_as_bytes(pieces, own_limit), media_type)
 
 
-async def _pieces(service: Service, asked: SpeechRequest) -> AsyncGenerator[bytes | Usage, None]:
+async def _pieces(service: Service, asked: SpeechRequest) -> AsyncGenerator[bytes | Reply, None]:
     options = asked.given(*SpeechSampling.model_fields)
     options["voice"] = choose_voice(asked.voice, service.omni.voices)
     if asked.instructions:
@@ -55,20 +61,33 @@ async def _pieces(service: Service, asked: SpeechRequest) -> AsyncGenerator[byte
                 yield await encoder.push(event.samples)
             elif isinstance(event, Reply):
                 yield await encoder.finish()
-                yield event.usage
+                yield event
 
 
-async def _as_bytes(pieces: AsyncGenerator[bytes | Usage, None]) -> AsyncGenerator[bytes, None]:
+async def _whole(pieces: AsyncGenerator[bytes | Reply, None], media_type: str) -> Response:
+    *parts, reply = [piece async for piece in pieces]
+    assert isinstance(reply, Reply)
+    body = b"".join(part for part in parts if isinstance(part, bytes))
+    return Response(body, headers={"x-finish-reason": reply.finish_reason}, media_type=media_type)
+
+
+async def _as_bytes(pieces: AsyncGenerator[bytes | Reply, None], own_limit: bool) -> AsyncGenerator[bytes, None]:
+    """The status has gone by the end, so cut speech is told by leaving the body unfinished."""
+    whole = ("stop", "audio_length") if own_limit else ("stop",)
     async with aclosing(pieces):
         async for piece in pieces:
-            if piece and isinstance(piece, bytes):
+            if isinstance(piece, Reply):
+                if piece.finish_reason not in whole:
+                    raise ApiError(500, "the speech was cut short", piece.finish_reason)
+            elif piece:
                 yield piece
 
 
-async def _as_events(pieces: AsyncGenerator[bytes | Usage, None]) -> AsyncGenerator[Json, None]:
+async def _as_events(pieces: AsyncGenerator[bytes | Reply, None]) -> AsyncGenerator[Json, None]:
     async with aclosing(pieces):
         async for piece in pieces:
-            if isinstance(piece, Usage):
-                yield {"type": "speech.audio.done", "usage": token_usage(piece)}
+            if isinstance(piece, Reply):
+                usage = token_usage(piece.usage)
+                yield {"type": "speech.audio.done", "usage": usage, "finish_reason": piece.finish_reason}
             elif piece:
                 yield {"type": "speech.audio.delta", "audio": base64.b64encode(piece).decode()}

@@ -69,14 +69,24 @@ async def _answer(request: Request, translate_to: str | None) -> Response:
     *_, transcript = [item async for item in made]
     assert isinstance(transcript, Transcript)
     if asked.response_format == "json":
-        return json_response({"text": transcript.text, "usage": _usage(transcript)})
-    if asked.response_format == "verbose_json":
-        return json_response(_verbose(transcript, asked.to_language or translate_to or asked.language))
-    return Response(transcript.render(asked.response_format), media_type=_MEDIA_TYPES[asked.response_format])
+        response = json_response({"text": transcript.text, "usage": _usage(transcript)})
+    elif asked.response_format == "verbose_json":
+        response = json_response(_verbose(transcript, asked.to_language or translate_to or asked.language))
+    else:
+        response = Response(transcript.render(asked.response_format), media_type=_MEDIA_TYPES[asked.response_format])
+    response.headers["x-finish-reason"] = _finish_reason(transcript)
+    return response
+
+
+def _finish_reason(transcript: Transcript) -> str:
+    return "length" if any(segment.looped for segment in transcript.segments) else "stop"
 
 
 def _fields(form: FormData) -> Json:
     names = [name for name in form if name != "file" and form[name] != ""]
+    for name in names:
+        if not name.endswith("[]") and len(form.getlist(name)) > 1:
+            raise invalid(name, "it may be given only once")
     return {name.removesuffix("[]"): form.getlist(name) if name.endswith("[]") else form[name] for name in names}
 
 
@@ -90,7 +100,7 @@ def _verbose(transcript: Transcript, language: str | None) -> Json:
     """Whisper's scores for each segment have no counterpart, and are left out."""
     return {
         "text": transcript.text,
-        "language": language or "unknown",
+        "language": language if language and language.lower() != "auto" else "unknown",
         "duration": transcript.seconds,
         "segments": [{"id": index} | vars(segment) for index, segment in enumerate(transcript.segments)],
         "usage": {"type": "duration", "seconds": transcript.seconds},
@@ -102,7 +112,8 @@ async def _as_events(made: AsyncGenerator[Segment | Transcript, None]) -> AsyncG
     async with aclosing(made):
         async for item in made:
             if isinstance(item, Transcript):
-                yield {"type": "transcript.text.done", "text": item.text, "usage": _usage(item)}
+                ending = {"usage": _usage(item), "finish_reason": _finish_reason(item)}
+                yield {"type": "transcript.text.done", "text": item.text} | ending
             else:
                 yield {"type": "transcript.text.delta", "delta": separator + item.text}
                 separator = "\n"
