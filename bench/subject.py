@@ -70,7 +70,7 @@ class Subject:
 
         with (
             mock.patch.object(streams, "open_stream", eager),
-            mock.patch.dict(os.environ, OMNI_PERSISTENT_MTP="0"),
+            mock.patch.dict(os.environ, OMNI_PERSISTENT_MTP="0", OMNI_CHECK="0"),
             self.load() as omni,
         ):
             yield omni

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -24,11 +25,18 @@ class DeviceInfo:
 # Few multiprocessors give few, large programs, which is what Triton's interpreter runs fastest.
 _INTERPRETER = DeviceInfo("interpreter", 0, 2, 101_376)
 
+# The GPU that meta tensors stand for, while launches are collected and not made.
+rehearsed: ContextVar[DeviceInfo] = ContextVar("rehearsed", default=_INTERPRETER)
+# The GPUs on which a first start found right results only without dependent launch.
+unchained: set[DeviceInfo] = set()
+
+
+def device_info(device: torch.device) -> DeviceInfo:
+    return _cuda_info(device) if device.type == "cuda" else rehearsed.get()
+
 
 @functools.cache
-def device_info(device: torch.device) -> DeviceInfo:
-    if device.type != "cuda":
-        return _INTERPRETER
+def _cuda_info(device: torch.device) -> DeviceInfo:
     found = torch.cuda.get_device_properties(device)
     capability = 10 * found.major + found.minor
     return DeviceInfo(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)  # type: ignore[attr-defined]
@@ -41,7 +49,9 @@ def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
 
 def chained(gpu: DeviceInfo) -> dict[str, bool]:
     """Launch arguments that let a kernel start while the one before it still runs."""
-    return {"CHAINED": True, "launch_pdl": True} if gpu.capability >= 90 else {"CHAINED": False}
+    if gpu.capability >= 90 and gpu not in unchained:
+        return {"CHAINED": True, "launch_pdl": True}
+    return {"CHAINED": False}
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Launch settings: the user's measured winners, else the shipped ones, else a default from shape and hardware.
+"""Launch settings: a first start's, else the user's winners, else the shipped ones, else the launcher's default.
 
 A launcher lists its candidates, the default first, and `choose` picks one. Nothing is measured here.
 """
@@ -9,7 +9,9 @@ import contextlib
 import functools
 import json
 import os
+import uuid
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -42,52 +44,71 @@ class Trial:
     faced: dict[str, list[LaunchConfig]] = field(default_factory=dict)
 
 
-_trials: list[Trial] = []
+_trial: ContextVar[Trial | None] = ContextVar("trial", default=None)
 _chosen: dict[tuple[DeviceInfo, str], LaunchConfig] = {}
 
 
 def choose(gpu: DeviceInfo, key: str, candidates: Callable[[], list[LaunchConfig]]) -> LaunchConfig:
     """`key` names the operation and everything that its candidates depend on."""
-    if _trials:
-        offered = _trials[-1].faced[key] = candidates()
-        return _trials[-1].imposed.get(key, offered[0])
+    if current := _trial.get():
+        offered = current.faced[key] = candidates()
+        return current.imposed.get(key, offered[0])
     if (gpu, key) not in _chosen:
         offered = candidates()
-        # A winner that is no longer on offer was measured on other code, or needs a library that is gone.
-        winner = _winners(gpu.name).get(key)
-        _chosen[gpu, key] = next((config for config in offered if asdict(config) == winner), offered[0])
+        _chosen[gpu, key] = winner(gpu, key, offered) or offered[0]
     return _chosen[gpu, key]
+
+
+def winner(gpu: DeviceInfo, key: str, offered: list[LaunchConfig]) -> LaunchConfig | None:
+    """One that is no longer on offer was measured on other code, or needs a library that is gone."""
+    saved = winners(gpu.name).get(key)
+    return next((config for config in offered if asdict(config) == saved), None)
+
+
+def adopt(gpu: DeviceInfo, checked: dict[str, LaunchConfig]) -> None:
+    """From here on, every thread of this process launches with these."""
+    _chosen.update({(gpu, key): config for key, config in checked.items()})
 
 
 @contextlib.contextmanager
 def trial(imposed: dict[str, LaunchConfig]) -> Iterator[Trial]:
-    """For the tuner alone: it affects every thread."""
-    _trials.append(Trial(imposed))
+    """Inside, this thread's launchers take what is imposed, or else their defaults."""
+    current = Trial(imposed)
+    token = _trial.set(current)
     try:
-        yield _trials[-1]
+        yield current
     finally:
-        _trials.pop()
+        _trial.reset(token)
 
 
 def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qwen3-omni-runtime" / "tuned.json"
 
 
-def save(gpu: DeviceInfo, winners: dict[str, LaunchConfig], path: Path) -> None:
+def save(gpu: DeviceInfo, measured: dict[str, LaunchConfig], path: Path) -> None:
     gpus = _read(path)
-    gpus.setdefault(gpu.name, {}).update({key: asdict(config) for key, config in winners.items()})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_text(json.dumps(gpus, indent=1, sort_keys=True) + "\n")
-    draft.replace(path)
-    _winners.cache_clear()
+    gpus.setdefault(gpu.name, {}).update({key: asdict(config) for key, config in measured.items()})
+    write_json(path, gpus)
+    winners.cache_clear()
     _chosen.clear()
 
 
+def write_json(path: Path, document: object) -> None:
+    """Readers see the old file or the new one, whole. Replicas in containers may all have the same process id."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    draft.write_text(json.dumps(document, indent=1, sort_keys=True) + "\n")
+    draft.replace(path)
+
+
 def _read(path: Path) -> dict[str, dict[str, object]]:
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    """A file that is missing or damaged holds no winners."""
+    try:
+        return {name: dict(saved) for name, saved in dict(json.loads(path.read_bytes())).items()}
+    except (OSError, TypeError, ValueError):
+        return {}
 
 
 @functools.cache
-def _winners(gpu_name: str) -> dict[str, object]:
+def winners(gpu_name: str) -> dict[str, object]:
     return _read(SHIPPED).get(gpu_name, {}) | _read(user_cache()).get(gpu_name, {})

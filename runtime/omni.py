@@ -23,6 +23,8 @@ from runtime.features.events import Events
 from runtime.features.live.call import Call
 from runtime.features.output_processor import PreparedRequest
 from runtime.features.transcribe import transcriber
+from runtime.first_start import sequence
+from runtime.first_start.record import Outcome
 from runtime.inputs.options import InputOptions, audio_output_enabled
 from runtime.inputs.prepare import Messages, Preparer
 from runtime.inputs.tokenizer import Tokenizer
@@ -44,11 +46,18 @@ class Omni:
     """Qwen3-Omni on one device. Any number of threads and coroutines may call it at once."""
 
     def __init__(
-        self, model: Model, tokenizer: Tokenizer, capacity: Capacity, memory: MemoryPlan, startup: Startup
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        capacity: Capacity,
+        memory: MemoryPlan,
+        startup: Startup,
+        first_start: Outcome | None,
     ) -> None:
         self.device, self.dtype = model.device, model.dtype
         self.tokenizer = tokenizer
         self.memory = memory
+        self.first_start = first_start
         self.speech_only = model.speech_only
         self._capacity = capacity
         self._start(model)
@@ -108,7 +117,8 @@ class Omni:
         memory = source.plan(chosen_device, chosen_dtype, capacity)
         loaded_tokenizer = source.tokenizer()
         startup.finished("plan and tokenizer")
-        return cls(source.load(chosen_device, chosen_dtype, ops, startup), loaded_tokenizer, capacity, memory, startup)
+        loaded, outcome = sequence.load(source, chosen_device, chosen_dtype, ops, capacity, startup)
+        return cls(loaded, loaded_tokenizer, capacity, memory, startup, outcome)
 
     def _start(self, model: Model) -> None:
         stream = streams.open_stream(model.device, fixed_shapes=isinstance(model.ops, TritonOps))

@@ -28,6 +28,7 @@ def pytest_configure(config):
     if any(compiled) and not all(compiled):
         raise pytest.UsageError("tests/compiled and tests/gpu need a pytest run of their own")
     os.environ["TRITON_INTERPRET"] = "0" if any(compiled) else "1"
+    os.environ["OMNI_CHECK"] = "0"  # the first start's checks have tests of their own
     if interpreting():
         from tests.support import interpreter
 

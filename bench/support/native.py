@@ -50,8 +50,9 @@ class _Turn:
 class MockStream(Stream):
     """With `record`, a graph replays recorded operations, which needs Triton kernels. Without, it calls its step."""
 
-    def __init__(self, device, *, record, **_):
+    def __init__(self, device, *, record, graphs=True, **_):
         super().__init__(device, fixed_shapes=True)
+        self.graphs = graphs
         self.record, self.replays, self.errors, self.events = record, [], [], 0
         self.library = ctypes.CDLL(mock_driver())
         self.runner = GraphRunner(self.run_graph)
@@ -71,6 +72,8 @@ class MockStream(Stream):
             self.errors.append(error)
 
     def capture(self, step):
+        if not self.graphs:
+            return Graph(step)
         if self.record:
             graph = RecordedGraph()
             graph.capture(step)

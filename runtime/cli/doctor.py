@@ -1,8 +1,9 @@
-"""Show what fits this GPU, and check media, kernels and graphs. Downloads no weights."""
+"""Show what fits this GPU, and check media, kernels and graphs. Only --report loads the weights."""
 
 from __future__ import annotations
 
 import argparse
+from functools import partial
 
 from runtime.cli import arguments as shared
 
@@ -11,11 +12,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tune", action="store_true", help="measure launch settings on this GPU and keep the best")
     parser.add_argument("--only", default="", metavar="TEXT", help="just the kernel cases whose names hold this")
     parser.add_argument("--memory", type=int, metavar="MIB", help="only show what fits another GPU, of this size")
+    parser.add_argument(
+        "--report", type=shared.writable, metavar="FILE", help="only make a first start and time it, for a maintainer"
+    )
     shared.add_model(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from runtime.doctor import fit, media, report
+    from runtime.doctor import card, fit, media, report
     from runtime.engine.memory import Capacity
     from runtime.first_start.catalogue import catalogue
     from runtime.kernels.ops import TritonOps
@@ -28,6 +32,11 @@ def run(arguments: argparse.Namespace) -> int:
     capacity = Capacity(**shared.given(arguments, Capacity.__dataclass_fields__))
     if arguments.memory is not None:
         return int(not fit.show_for_card(source, capacity, arguments.memory))
+    if arguments.report:
+        if arguments.tune or arguments.only:
+            raise ValueError("--report takes neither --tune nor --only")
+        load = partial(shared.load_model, arguments)
+        return int(not card.write_report(arguments.report, source, device, dtype, capacity, load))
     cases = {
         name: case for name, case in catalogue(source.config, batches=arguments.tune).items() if arguments.only in name
     }

@@ -12,6 +12,7 @@ from runtime.engine import device as streams
 from runtime.engine.engine import Engine
 from runtime.engine.handle import RequestOutput
 from runtime.engine.memory import Capacity
+from runtime.first_start.rehearsal import shallow
 from runtime.inputs.prepare import InputOptions, Preparer
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.models.config import Config
@@ -21,16 +22,10 @@ from runtime.options import Options
 _CAPACITY = Capacity(max_context=512, max_streams=1)
 
 
-def shallow(config: Config) -> Config:
-    """The same widths with two layers a stack. Layers repeat their launches, and this fits any GPU."""
-    speech = config.speech and replace(config.speech, talker=replace(config.speech.talker, layers=2), tap_layer=1)
-    return replace(
-        config,
-        thinker=replace(config.thinker, layers=2),
-        audio=replace(config.audio, layers=2),
-        vision=replace(config.vision, layers=2, taps=(0,)),
-        speech=speech,
-    )
+def fitting_any_gpu(config: Config) -> Config:
+    """MTP keeps its layers, so that the times of its two paths are the real ones."""
+    cut = shallow(config)
+    return replace(cut, speech=replace(cut.speech, mtp=config.speech.mtp)) if cut.speech and config.speech else cut
 
 
 def _requests() -> Iterator[tuple[str, list[dict[str, object]]]]:

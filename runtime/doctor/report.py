@@ -46,7 +46,7 @@ def check_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dty
 
 def check_graphs(config: Config, device: torch.device, dtype: torch.dtype) -> bool:
     weights = Weights(device, dtype)
-    model = Model(replay.shallow(config), weights, TritonOps())
+    model = Model(replay.fitting_any_gpu(config), weights, TritonOps())
     random_weights.fill(weights)
     (replayed, mtp_path), (eager, _) = (replay.outcomes(model, graphs=graphs) for graphs in (True, False))
     agreement = {name: replay.same(outcome, eager[name]) for name, outcome in replayed.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 from collections.abc import Callable
@@ -26,8 +27,7 @@ MTP_SAMPLING = SamplingParams(temperature=1.0, top_k=50, top_p=0.8)
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float32: 1e-4}
 
 _log = logging.getLogger(__name__)
-# Taken once, so that a close race cannot give two engines of one process different paths, and so different rounding.
-_times: dict[tuple[torch.device, str], tuple[float, float]] = {}
+_warned: set[str] = set()
 
 
 class Frame(NamedTuple):
@@ -59,13 +59,25 @@ class Trial:
         return f"MTP at batch {self.streams} uses {choice}: {times}" + (f", whose {self.fault}" if self.fault else "")
 
 
+# By GPU and kernel source. Each is held once, and a first start saves them for later processes, so that a close race
+# cannot give two engines different paths, and so different rounding.
+held: dict[str, Trial] = {}
+
+
+def obstacle_here() -> str:
+    """What rules out the persistent kernel in this process, if anything."""
+    if os.environ.get("OMNI_PERSISTENT_MTP") == "0":
+        return "OMNI_PERSISTENT_MTP=0"
+    return "" if find_spec("cupy") else "the persistent kernel needs CuPy, from the `cupy` extra"
+
+
 class MtpChoice:
     """Fills in a frame by whichever path won its batch size. The persistent kernel must be both right and faster."""
 
     def __init__(self, talker: Talker, mtp: Mtp, plans: dict[int, MtpPlan]) -> None:
         self.talker, self.mtp, self.plans = talker, mtp, plans
         self.kernels: dict[int, PersistentMtp] = {}  # by batch size; the other sizes take the graph path
-        self.trials: list[Trial] = []
+        self.trials: dict[str, Trial] = {}  # keyed as in `held`
         self.obstacle = ""
 
     def __call__(self, frame: Frame) -> None:
@@ -77,7 +89,7 @@ class MtpChoice:
     def __str__(self) -> str:
         rest = self.obstacle or f"the persistent kernel takes at most {MOST_STREAMS} streams"
         subject = "MTP otherwise" if self.trials else "MTP"
-        return "\n".join([*map(str, self.trials), f"{subject} uses the graph path: {rest}"])
+        return "\n".join([*map(str, self.trials.values()), f"{subject} uses the graph path: {rest}"])
 
     def graph_path(self, frame: Frame) -> None:
         self.mtp(frame.state, frame.first_code, self.plans[len(frame.codes)], frame.sampling_batch, frame.codes)
@@ -87,37 +99,41 @@ class MtpChoice:
         if not (isinstance(stream, CudaStream) and isinstance(self.mtp.ops, TritonOps)):
             self.obstacle = "the persistent kernel needs a CUDA device and the Triton kernels"
             return
-        if os.environ.get("OMNI_PERSISTENT_MTP") == "0":
-            self.obstacle = "OMNI_PERSISTENT_MTP=0"
-        elif find_spec("cupy") is None:
-            self.obstacle = "the persistent kernel needs CuPy, from the `cupy` extra"
-        else:
-            self.hold_trials()
-        troubled = "cannot be used" in self.obstacle or any(trial.fault for trial in self.trials)
-        _log.log(logging.WARNING if troubled else logging.INFO, "%s", self)
+        known = set(held)
+        self.obstacle = obstacle_here() or self.hold_trials()
+        new_fault = any(trial.fault for key, trial in self.trials.items() if key not in known)
+        new_failure = "cannot be used" in self.obstacle and self.obstacle not in _warned
+        _warned.add(self.obstacle)
+        _log.log(logging.WARNING if new_fault or new_failure else logging.INFO, "%s", self)
 
-    def hold_trials(self) -> None:
+    def hold_trials(self) -> str:
+        """Those not held before. Returns what stopped them, if anything. A kernel that once lost is not built again."""
         weights = self.mtp.kernel_weights()
-        grid = Grid.on(hardware.device_info(weights.final_gain.device), len(weights.final_gain))
+        gpu = hardware.device_info(weights.final_gain.device)
+        grid = Grid.on(gpu, len(weights.final_gain))
         for streams in (size for size in self.plans if size <= MOST_STREAMS):
             try:
-                kernel = PersistentMtp(Operands(weights, streams, grid))
-                self.trials.append(self.trial(kernel))
+                operands = Operands(weights, streams, grid)
+                key = hashlib.sha256((gpu.name + operands.source()).encode()).hexdigest()[:16]
+                if key not in held or held[key].won:
+                    kernel = PersistentMtp(operands)
+                    if key not in held:
+                        held[key] = self.trial(kernel)
+                    if held[key].won:
+                        self.kernels[streams] = kernel
             except Exception as error:  # noqa: BLE001 (CuPy's errors share no base)
-                self.obstacle = f"the persistent kernel cannot be used: {error}"
-                return
-            if self.trials[-1].won:
-                self.kernels[streams] = kernel
+                return f"the persistent kernel cannot be used: {error}"
+            self.trials[key] = held[key]
+        return ""
 
     def trial(self, kernel: PersistentMtp) -> Trial:
         frame = self.random_frame([MTP_SAMPLING] * kernel.operands.streams)
-        fault, key = self.fault_of(kernel, frame), (frame.state.device, kernel.operands.source())
-        if key not in _times:
-            _times[key] = (
-                _milliseconds(lambda: self.graph_path(frame)),
-                _milliseconds(lambda: kernel(frame.state, frame.sampling_batch, frame.codes, frame.sums)),
-            )
-        return Trial(kernel.operands.streams, fault, *_times[key])
+        return Trial(
+            streams=kernel.operands.streams,
+            fault=self.fault_of(kernel, frame),
+            graph_ms=_milliseconds(lambda: self.graph_path(frame)),
+            kernel_ms=_milliseconds(lambda: kernel(frame.state, frame.sampling_batch, frame.codes, frame.sums)),
+        )
 
     def random_frame(self, params: list[SamplingParams], seed: int = 0) -> Frame:
         """One stream for each of `params`. Their slots run backwards, so that a row cannot pass for its slot."""

@@ -42,7 +42,14 @@ def launched(case: Case, device: torch.device, dtype: torch.dtype) -> list[Tenso
 
 
 @torch.inference_mode()
-def check(case: Case, device: torch.device, dtype: torch.dtype, expected: list[Tensor] | None = None) -> Verdict:
+def check(
+    case: Case,
+    device: torch.device,
+    dtype: torch.dtype,
+    expected: list[Tensor] | None = None,
+    bounds: tuple[float, float] | None = None,
+) -> Verdict:
+    most_rms, most_peak = bounds or TOLERANCES[dtype]
     expected = expected or expected_of(case, device, dtype)
     errors = []
     for ours, right in zip(launched(case, device, dtype), expected, strict=True):
@@ -52,4 +59,4 @@ def check(case: Case, device: torch.device, dtype: torch.dtype, expected: list[T
         else:
             errors.append([error.any().double()] * 2)
     rms, peak = torch.tensor(errors).amax(0).tolist()  # amax keeps a NaN, which then passes no bound
-    return Verdict(rms, peak, rms <= TOLERANCES[dtype][0] and peak <= TOLERANCES[dtype][1])
+    return Verdict(rms, peak, rms <= most_rms and peak <= most_peak)

@@ -42,12 +42,18 @@ def timer(case: Case, device: torch.device, dtype: torch.dtype) -> Callable[[], 
     return measure
 
 
-def tune(case: Case, device: torch.device, dtype: torch.dtype, settled: dict[str, LaunchConfig]) -> Tuned | None:
+def tune(
+    case: Case,
+    device: torch.device,
+    dtype: torch.dtype,
+    settled: dict[str, LaunchConfig],
+    shortlist: Callable[[list[LaunchConfig]], list[LaunchConfig]] = list,
+) -> Tuned | None:
     """One choice at a time, and only those not yet `settled`. A candidate that gives a wrong result cannot win."""
     expected = expected_of(case, device, dtype)
     with tuning.trial(settled) as first:
         check(case, device, dtype, expected)
-    choices = {key: offered for key, offered in first.faced.items() if key not in settled}
+    choices = {key: shortlist(offered) for key, offered in first.faced.items() if key not in settled}
     if not choices:
         return None
     measure = timer(case, device, dtype)

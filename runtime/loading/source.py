@@ -6,7 +6,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,7 @@ from runtime.loading import adapter as adapters
 from runtime.loading import checkpoint, presets, random_weights, weight_loader
 from runtime.loading.adapter import Adapter
 from runtime.loading.checkpoint import Checkpoint
+from runtime.loading.formats import Stored
 from runtime.models.config import Config
 from runtime.models.model import Model
 from runtime.models.weights import Schemes, Shape, Weights
@@ -179,7 +180,14 @@ class ModelSource:
             advice = f"{heading}:\n{fitting}" if fitting else "It needs a device with more free memory."
             raise WontFitError(f"{error}\n{advice}") from None
 
-    def load(self, device: torch.device, dtype: torch.dtype, ops: Ops, startup: Startup) -> Model:
+    def load(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        ops: Ops,
+        startup: Startup,
+        after_fill: Callable[[Weights, Checkpoint, dict[str, Stored]], None] | None = None,
+    ) -> Model:
         weights = Weights(device, dtype, self.schemes(self.quantize, self.quantize_talker))
         model = Model(self.config, weights, ops, speech_only=self.speech_only)
         if files := self._checkpoint:
@@ -191,6 +199,8 @@ class ModelSource:
             files.download()
             startup.finished("download")
             weight_loader.fill(weights, files, stored, self.adapter)
+            if after_fill:
+                after_fill(weights, files, stored)
         else:
             warnings.warn(f"{self.name} has random weights: its text and speech are noise", stacklevel=3)
             random_weights.fill(weights)

@@ -72,5 +72,5 @@ def test_replays_repeat_between_chained_kernels_and_beside_other_work(streams):
 def test_start_up_tries_each_batch_size(monkeypatch):
     monkeypatch.delenv("OMNI_PERSISTENT_MTP", raising=False)
     with models.load("random:tiny", device="cuda", max_context=512) as omni:
-        trials = omni._engine.runner.talk.mtp_choice.trials
+        trials = omni._engine.runner.talk.mtp_choice.trials.values()
         assert [(trial.streams, trial.fault) for trial in trials] == [(1, ""), (2, ""), (4, "")]

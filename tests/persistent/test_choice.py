@@ -37,7 +37,8 @@ def paths(monkeypatch, caplog):
     paths.plans = paths.mtp.plans([1, 2, 8, 16])
     caplog.set_level(logging.INFO)
     monkeypatch.delenv("OMNI_PERSISTENT_MTP", raising=False)
-    monkeypatch.setattr(mtp_choice, "_times", {})
+    monkeypatch.setattr(mtp_choice, "held", {})
+    monkeypatch.setattr(mtp_choice, "_warned", set())
     monkeypatch.setattr(mtp_choice, "TritonOps", Ops)
     monkeypatch.setattr(mtp_choice, "find_spec", mock.Mock())
     monkeypatch.setattr(mtp_choice, "PersistentMtp", stand_in(paths))
@@ -57,11 +58,12 @@ def test_the_kernel_is_used_where_it_is_faster(paths, caplog):
     assert caplog.record_tuples == [(mtp_choice.__name__, logging.INFO, str(paths))]
 
 
-def test_a_second_engine_takes_the_same_paths(paths):
+def test_a_second_engine_takes_the_same_paths_with_no_trial(paths):
     second = mtp_choice.MtpChoice(paths.talker, paths.mtp, paths.plans)
-    for choice in (paths, second):
-        choice.choose(mock.Mock(CudaStream))
-    assert second.trials == paths.trials
+    paths.choose(mock.Mock(CudaStream))
+    with mock.patch.object(second, "trial", side_effect=AssertionError):
+        second.choose(mock.Mock(CudaStream))
+    assert (second.trials, list(second.kernels)) == (paths.trials, [1, 2])
 
 
 @pytest.mark.parametrize(
