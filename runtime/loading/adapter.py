@@ -64,7 +64,8 @@ class _FusedFactors(NamedTuple):
 def _are_transposed(fused: list[_FusedFactors]) -> bool:
     """PEFT 0.18 took an expert's rows for its inputs, so its factors multiply to the transpose of the update."""
     misfits, transposed_misfits = ([f.module for f in fused if not f.parts(turned)] for turned in (False, True))
-    refuse("the adapter has misshapen", min(misfits, transposed_misfits, key=len))
+    fewest = min(misfits, transposed_misfits, key=len)
+    refuse("the adapter has misshapen", fewest)
     if not misfits and not transposed_misfits:
         refuse("cannot tell whether PEFT transposed the adapter's factors for the square", [f.module for f in fused])
     return bool(misfits)

@@ -5,13 +5,15 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
 
 from bench.support import checkpoint, models
+from runtime.kernels import packed
 from runtime.kernels.ops import Ops
-from runtime.kernels.packed import Packed
+from runtime.loading import weight_loader
 from runtime.loading.source import ModelSource, Startup
 
 INDEX = "model.safetensors.index.json"
@@ -77,8 +79,19 @@ def load_weights(folder, **choices):
     return ModelSource.find(str(folder), **choices).load(torch.device("cpu"), torch.float32, Ops(), Startup())
 
 
+def loaded_tensors(folder, **choices):
+    """What the Thinker holds, unpacked, by published name."""
+    with mock.patch.object(weight_loader, "fill", wraps=weight_loader.fill) as fill:
+        load_weights(folder, **choices)
+    return {
+        name: packed.reference(place.views[0], torch.float32).reshape(place.shape)
+        for name, place in fill.call_args.args[0].destinations.items()
+        if name.startswith("thinker.")
+    }
+
+
 def kinds(decoder):
     """How the first layer's qkv, output, gate_up and down are held."""
     layer = decoder.layers[0]
     matrices = layer.qkv, layer.output, layer.mlp.gate_up, layer.mlp.down
-    return [matrix.kind if isinstance(matrix, Packed) else "plain" for matrix in matrices]
+    return [matrix.kind if isinstance(matrix, packed.Packed) else "plain" for matrix in matrices]

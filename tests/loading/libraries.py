@@ -4,9 +4,10 @@ import re
 from types import SimpleNamespace
 
 import torch
+from compressed_tensors.compressors.naive_quantized.base import NaiveQuantizationCompressor
 from compressed_tensors.compressors.pack_quantized.base import PackedQuantizationCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, maybe_pad_tensor_for_block_quant
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -27,6 +28,20 @@ def compressed_tensors(weight, bits, group=32, symmetric=True):
     parts = PackedQuantizationCompressor.compress(state, scheme)
     unpacked = PackedQuantizationCompressor.decompress(parts, scheme)["weight"]
     return parts | {"weight_scale": scales.bfloat16()}, unpacked
+
+
+def compressed_bytes(weight, **arguments):
+    """compressed-tensors' `float-quantized` and `int-quantized`, with the scale of a calibrated input."""
+    scheme, (rows, depth) = QuantizationScheme(targets=["Linear"], weights=arguments), weight.shape
+    blocks = {"tensor": (rows, depth), "channel": (1, depth), "group": (1, scheme.weights.group_size)}
+    tall, wide = scheme.weights.block_structure or blocks[scheme.weights.strategy]
+    tiles = maybe_pad_tensor_for_block_quant(weight, (tall, wide)).unflatten(0, (-1, tall)).unflatten(2, (-1, wide))
+    scales, zeros = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), scheme.weights)
+    if scheme.weights.strategy == "tensor":
+        scales, zeros = scales.view(1), zeros.view(1)
+    state = {"weight": weight, "weight_scale": scales, "weight_zero_point": zeros, "input_scale": torch.ones(1)}
+    parts = NaiveQuantizationCompressor.compress(state, scheme)
+    return parts, NaiveQuantizationCompressor.decompress(parts, scheme)["weight"]
 
 
 def auto_round(weight, bits, group=64, symmetric=True, g_idx=False):

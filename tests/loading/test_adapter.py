@@ -18,10 +18,13 @@ from tests.loading.libraries import THINKER, compressed_tensors, pack
 # As ms-swift spells its targets: one pattern over the whole model.
 ATTENTION = {"target_modules": r"^(thinker\.model.*\.(q_proj|k_proj|v_proj|o_proj))$"}
 EXPERTS = [f"thinker.model.layers.{i}.mlp.experts.{part}_proj" for i in range(2) for part in ("gate_up", "down")]
+# The last is square, so only the others tell which way round its factors are.
+EXPERTS.append("talker.model.layers.0.mlp.experts.down_proj")
 ADAPTERS = {
     "attention": ATTENTION,
     "fused experts": ATTENTION | {"target_parameters": EXPERTS, "alpha_pattern": {"experts.down_proj": 3}},
     "patterns": ATTENTION | {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"1\..*v_proj": 1}},
+    "routers": ATTENTION | {"target_parameters": ["mlp.gate.weight"], "alpha_pattern": {"gate.weight": 3}},
     "dora": ATTENTION | {"use_dora": True},
     "beyond the layers": {
         "target_modules": r"thinker\.(model\.embed_tokens|audio_tower\.(conv2d2|proj1))|talker\.codec_head",
@@ -54,6 +57,12 @@ def test_an_adapter_gives_what_pefts_merge_gives(name, tmp_path):
 def test_an_adapter_of_the_thinker_alone(tmp_path):
     merged = train(tmp_path, {"target_modules": r"model\..*q_proj"}, part="thinker")
     files.assert_runs_as(merged, files.packable(), files.packable().folder, adapter=tmp_path)
+
+
+def test_factors_of_square_experts_alone_are_refused(tmp_path):
+    train(tmp_path, ATTENTION | {"target_parameters": ["talker.model.layers.0.mlp.experts.down_proj"]})
+    with pytest.raises(CheckpointError, match=r"transposed.*square tensors: talker\.model\.layers\.0\.mlp\.experts"):
+        files.load_weights(files.packable().folder, adapter=tmp_path)
 
 
 def test_an_adapter_of_single_experts_as_transformers_4_held_them(tmp_path):

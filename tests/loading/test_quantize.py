@@ -37,6 +37,21 @@ def test_quantize_gives_what_transformers_gives_on_the_rounded_weights(kind):
     assert files.kinds(model.speech.mtp.decoder) == files.kinds(model.speech.code2wav.decoder) == ["plain"] * 4
 
 
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_quantize_head_rounds_the_head_alone(kind):
+    saved, name = files.packable(), "thinker.lm_head.weight"
+    rounded = Codes.nearest(files.tensors_of(saved)[name], SCHEMES[kind]._replace(group=64)).dense()
+    files.assert_runs_as(files.reference_with(saved, {name: rounded}), saved, saved.folder, quantize_head=kind)
+    ours, stored = files.loaded_tensors(saved.folder, quantize_head=kind), files.tensors_of(saved)
+    assert [name for name, tensor in ours.items() if not tensor.equal(stored[name])] == [name]
+    assert ours[name].equal(rounded)
+
+
+def test_the_head_is_never_rounded_to_four_bits():
+    with pytest.raises(ValueError, match="quantize_head must be 'fp8' or 'int8', not 'int4'"):
+        models.load("random:tiny", quantize_head="int4")
+
+
 def test_nothing_is_quantised_unless_asked():
     plain, thinker_only = (files.load_weights(files.packable().folder, quantize=kind) for kind in (None, "int4"))
     assert files.kinds(plain.thinker.decoder) == files.kinds(thinker_only.speech.talker.decoder) == ["plain"] * 4
