@@ -30,7 +30,7 @@ class Batcher {
     if (step.shape.thinker_rows > 0 || !step.shape.prefills()) add_decode_rows(step, &Request::thinker, now);
     for (PrefillChunk& chunk : step.thinker_chunks) {
       Request& r = *request_pool_.find(chunk.id);
-      advance(r.thinker, r.spec.thinker, request_pool_.thinker_pool, chunk);
+      advance(r.thinker, r.spec.thinker, request_pool_.thinker_cache.device, chunk);
       const bool samples = !r.thinker.prefilling() && !r.thinker.ended && r.spec.thinker.max_tokens > 0;
       step.first_samples.push_back(
           samples ? sampling_row(r, &Request::thinker, r.thinker.filled - r.spec.thinker.prompt_rows) : Row{});
@@ -38,7 +38,8 @@ class Batcher {
     }
     for (PrefillChunk& chunk : step.talker_chunks) {
       Request& r = *request_pool_.find(chunk.id);
-      advance(r.talker, r.spec.talker, request_pool_.talker_pool, chunk);
+      advance(r.talker, r.spec.talker, request_pool_.talker_cache.device, chunk);
+      if (!r.thinker.pages.empty()) r.thinker.last_step = r.talker.last_step;  // for its media rows
     }
     return commit(std::move(step));
   }
@@ -87,7 +88,8 @@ class Batcher {
       if (r.prefilling() && r.quick == quick) queue.push_back(&r);
     }
     if (queue.empty()) return std::nullopt;
-    std::stable_sort(queue.begin(), queue.end(), [](auto* a, auto* b) { return a->prefill_due < b->prefill_due; });
+    auto place = [](const Request* r) { return std::pair(r->rank(), r->prefill_due); };
+    std::stable_sort(queue.begin(), queue.end(), [&](auto* a, auto* b) { return place(a) < place(b); });
     queue.resize(std::min<size_t>(queue.size(), kMaxChunks));
     const int budget = request_pool_.requests.size() == 1 ? limits_.lone_chunk : limits_.shared_chunk;
     Step step;
@@ -122,12 +124,14 @@ class Batcher {
     if (step.shape.kind == StepKind::Encode) return step;
     for (Request* member : step.members) member->staged = true;
     for (PrefillChunk& chunk : step.thinker_chunks) {
-      const Request& r = *request_pool_.find(chunk.id);
+      Request& r = *request_pool_.find(chunk.id);
+      chunk.opens = !std::exchange(r.thinker.opened, true);
       chunk.pages = r.thinker.pages;
       chunk.tokens = r.tokens;
     }
     for (PrefillChunk& chunk : step.talker_chunks) {
-      const Request& r = *request_pool_.find(chunk.id);
+      Request& r = *request_pool_.find(chunk.id);
+      chunk.opens = !std::exchange(r.talker.opened, true);
       chunk.pages = r.talker.pages;
       chunk.thinker_pages = r.thinker.pages;
       chunk.codes = r.codes;
@@ -139,8 +143,9 @@ class Batcher {
  private:
   static int rounded_up(int count) { return count <= 1 ? 1 : 2 * rounded_up((count + 1) / 2); }
 
-  static std::optional<Step> commit(Step step) {
+  std::optional<Step> commit(Step step) {
     if (step.members.empty()) return std::nullopt;
+    ++request_pool_.steps_built;
     return step;
   }
 
@@ -171,6 +176,7 @@ class Batcher {
     for (Request& r : request_pool_.requests) {
       if (!(talker ? r.can_talk() : r.can_think()) || !request_pool_.grow(which, r, now)) continue;
       Sequence& sequence = r.*which;
+      sequence.last_step = request_pool_.steps_built + 1;
       const SequenceSpec& sequence_spec = talker ? r.spec.talker : r.spec.thinker;
       const int index = sequence.filled++, generated = index - sequence_spec.prompt_rows,
                 page = index / limits_.page_size;
@@ -189,6 +195,7 @@ class Batcher {
 
   void advance(Sequence& sequence, const SequenceSpec& sequence_spec, PagePool& pool, const PrefillChunk& chunk) const {
     sequence.filled = chunk.start + chunk.rows;
+    sequence.last_step = request_pool_.steps_built + 1;
     const int full = std::min<int>(sequence.filled / limits_.page_size, static_cast<int>(sequence_spec.keys.size()));
     for (int page = chunk.start / limits_.page_size; page < full; ++page)
       pool.publish(sequence.pages[page], sequence_spec.keys[page]);

@@ -93,9 +93,12 @@ PYBIND11_MODULE(_core, m) {
       .def("__hash__", [](const StepShape& self) { return py::hash(py::cast(self.key())); });
   record<CapturedStep>(m, "CapturedStep").WRITE(CapturedStep, shape).WRITE(CapturedStep, graph);
   record<HostBuffers>(m, "HostBuffers").WRITE(HostBuffers, plan).WRITE(HostBuffers, results).WRITE(HostBuffers, event);
+  record<PagedTensor>(m, "PagedTensor")
+      .WRITE(PagedTensor, talker).WRITE(PagedTensor, address).WRITE(PagedTensor, rows).WRITE(PagedTensor, pages).WRITE(PagedTensor, width)
+      .WRITE(PagedTensor, host_offset);
 
   py::class_<PrefillChunk>(m, "PrefillChunk")
-      .READ(PrefillChunk, id).READ(PrefillChunk, slot).READ(PrefillChunk, start).READ(PrefillChunk, rows)
+      .READ(PrefillChunk, id).READ(PrefillChunk, slot).READ(PrefillChunk, start).READ(PrefillChunk, rows).READ(PrefillChunk, opens)
       .ARRAY(PrefillChunk, pages).ARRAY(PrefillChunk, thinker_pages).ARRAY(PrefillChunk, tokens).ARRAY(PrefillChunk, codes);
   py::class_<Step>(m, "Step").READ(Step, shape).READ(Step, thinker_chunks).READ(Step, talker_chunks);
   py::class_<HostWork>(m, "HostWork").READ(HostWork, step).READ(HostWork, departed);
@@ -119,14 +122,17 @@ PYBIND11_MODULE(_core, m) {
       })
       .READ(EngineStats, running).READ(EngineStats, waiting).READ(EngineStats, preempted).READ(EngineStats, free_slots).READ(EngineStats, preemptions)
       .READ(EngineStats, thinker_pages_held).READ(EngineStats, thinker_pages_cached)
-      .READ(EngineStats, talker_pages_held).READ(EngineStats, talker_pages_cached);
+      .READ(EngineStats, talker_pages_held).READ(EngineStats, talker_pages_cached)
+      .READ(EngineStats, host_pages).READ(EngineStats, host_pages_cached).READ(EngineStats, device_hit_tokens).READ(EngineStats, host_hit_tokens);
   py::class_<PlaybackClock>(m, "PlaybackClock")
       .def(py::init<>()).def("add", &PlaybackClock::add).def("in_hand", &PlaybackClock::in_hand)
       .def("played", &PlaybackClock::played).READ(PlaybackClock, received).READ(PlaybackClock, gaps);
 
   py::class_<OutputQueue, std::shared_ptr<OutputQueue>>(m, "OutputQueue").def("fileno", &OutputQueue::descriptor).def("take", &OutputQueue::take);
   py::class_<Driver>(m, "Driver").def(py::init<std::string, Driver::Handle>())
-      .def("ignore_other_threads_captures", &Driver::ignore_other_threads_captures);
+      .def("ignore_other_threads_captures", &Driver::ignore_other_threads_captures)
+      .def("pin", &Driver::pin, WithoutGil()).def("unpin", &Driver::unpin, WithoutGil());
+  py::class_<PageCopier>(m, "PageCopier").def(py::init<std::vector<PagedTensor>, std::optional<Driver>>());
   py::class_<Executor>(m, "Executor")
       .def(py::init<EngineLimits, std::vector<CapturedStep>, std::function<void(StepShape)>, uintptr_t, uintptr_t, std::vector<HostBuffers>,
                     std::optional<Driver>>());
@@ -134,5 +140,7 @@ PYBIND11_MODULE(_core, m) {
       .def(py::init<EngineLimits>()).def("submit", &StepLoop::submit).def("cancel", &StepLoop::cancel)
       .def("release", &StepLoop::release).def("stop_text", &StepLoop::stop_text).def("say", &StepLoop::say).def("stats", &StepLoop::stats)
       .def("await_host_work", &StepLoop::await_host_work, WithoutGil()).def("host_done", &StepLoop::host_done)
+      .def("copy_pages", &StepLoop::copy_pages, WithoutGil()).def("await_host_shortage", &StepLoop::await_host_shortage, WithoutGil())
+      .def("add_host_pages", &StepLoop::add_host_pages)
       .def("run", &StepLoop::run, WithoutGil()).def("stop", &StepLoop::stop).def("abandon", &StepLoop::abandon);
 }

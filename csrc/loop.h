@@ -2,7 +2,8 @@
 //
 // One thread sits in `run`. With graphs it never needs the GIL, so no Python thread can stall speech. Work that needs
 // Python goes to a second thread, the host worker, and the loop carries on while it waits. Both queue their work on one
-// stream, whose order is the only ordering that the device needs.
+// stream, whose order is the only ordering that the device needs. With a host tier, a third thread copies pages on a
+// stream of its own, and a fourth pins memory for them.
 #pragma once
 
 #include <atomic>
@@ -18,6 +19,8 @@ namespace omni {
 
 // One more than kDepth: the worker may finish an encode while the device is full.
 constexpr int kHostBufferCount = kDepth + 1;
+
+constexpr int kHostPagesAhead = 256;
 
 inline double clock_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -77,9 +80,40 @@ class StepLoop {
     change([&] { host_result_.emplace(encoded_end); });
   }
 
+  // Until `stop`: copies pages between the tiers.
+  void copy_pages(const PageCopier& copier) {
+    RequestPool& pool = scheduler_.request_pool;
+    std::unique_lock lock(mutex_);
+    while (true) {
+      copier_wake_.wait(lock, [&] { return stopped_ || pool.copying(); });
+      if (stopped_) return;
+      Transfer transfer = *pool.next_transfer();
+      for (const PagePair& pair : transfer.pairs) transfer.host_addresses.push_back(host_addresses_[pair.host]);
+      lock.unlock();
+      copier.run(transfer);
+      change([&] { pool.landed(transfer); });
+      lock.lock();
+    }
+  }
+
+  // Blocks until the host tier should grow. False means that the loop has stopped.
+  bool await_host_shortage() {
+    std::unique_lock lock(mutex_);
+    pinner_wake_.wait(lock, [&] { return stopped_ || host_is_short(); });
+    return !stopped_;
+  }
+
+  // Each page has room for one of the Thinker's and one of the Talker's.
+  void add_host_pages(const std::vector<uintptr_t>& addresses) {
+    std::lock_guard lock(mutex_);
+    host_addresses_.insert(host_addresses_.end(), addresses.begin(), addresses.end());
+    scheduler_.request_pool.thinker_cache.host.add_pages(static_cast<int>(addresses.size()));
+    scheduler_.request_pool.talker_cache.host.add_pages(static_cast<int>(addresses.size()));
+  }
+
   void stop() {
     change([&] { stopped_ = true; });
-    worker_wake_.notify_all();
+    for (auto* wake : {&worker_wake_, &copier_wake_, &pinner_wake_}) wake->notify_all();
   }
 
   // Ends every request. Call it after `run` has returned or thrown.
@@ -137,12 +171,22 @@ class StepLoop {
     while (device_has_room) {
       std::optional<Step> step = scheduler_.schedule(clock_seconds());
       if (!scheduler_.request_pool.departed.empty()) worker_wake_.notify_one();
+      if (scheduler_.request_pool.copying()) copier_wake_.notify_one();
+      if (host_is_short()) pinner_wake_.notify_one();
       if (!step || !step->on_host()) return step;
       host_step_ = std::move(step);
       host_step_offered_ = true;
       worker_wake_.notify_one();
     }
     return std::nullopt;
+  }
+
+  // The tier grows ahead of its use, so that every page that is held now can be saved without evicting another.
+  bool host_is_short() const {
+    auto is_short = [](const TieredCache& cache) {
+      return cache.host.free() < cache.device.usable() - cache.device.available() + kHostPagesAhead;
+    };
+    return is_short(scheduler_.request_pool.thinker_cache) || is_short(scheduler_.request_pool.talker_cache);
   }
 
   // While there are requests it wakes every millisecond, as deadlines and timeouts come due with no other sign.
@@ -169,9 +213,10 @@ class StepLoop {
   }
 
   std::mutex mutex_;  // guards all below; never held during a driver call or a callback
-  std::condition_variable loop_wake_, worker_wake_;
+  std::condition_variable loop_wake_, worker_wake_, copier_wake_, pinner_wake_;
   std::atomic<bool> changed_ = false;
   Scheduler scheduler_;
+  std::vector<uintptr_t> host_addresses_{0};  // by page, from the spare one
   std::optional<Step> host_step_;
   bool host_step_offered_ = false;
   std::optional<std::optional<int>> host_result_;

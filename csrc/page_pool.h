@@ -1,11 +1,12 @@
-// The books of one paged KV cache, whose tensors are in runtime/engine/kv_cache.py, and its prefix cache: the index
-// that finds the pages which already hold a prompt's prefix.
+// The books of one pool of KV cache pages, on the device or the host, and its prefix cache: the index that finds the
+// pages which already hold a prompt's prefix.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 #include <list>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -21,32 +22,24 @@ class PagePool {
   // Never handed out. Padding rows write here.
   static constexpr int kSpare = 0;
 
-  explicit PagePool(int usable) : pages_(usable + 1) {
-    for (int page = usable; page > kSpare; --page) free_.push_back(page);
+  explicit PagePool(int usable) : pages_(1) { add_pages(usable); }
+
+  void add_pages(int count) {
+    pages_.resize(pages_.size() + count);
+    for (int added = 0; added < count; ++added) free_.push_back(usable() - added);
   }
 
   int usable() const { return static_cast<int>(pages_.size()) - 1; }
+  int free() const { return static_cast<int>(free_.size()); }
   int available() const { return static_cast<int>(free_.size() + idle_.size()); }
-  int idle() const { return static_cast<int>(idle_.size()); }
   int holders(int page) const { return pages_[page].holders; }
+  const std::optional<PageKey>& key(int page) const { return pages_[page].key; }
 
-  // The pages that hold the longest known run of the first `most` keys. They are not taken yet.
-  std::vector<int> find(const std::vector<PageKey>& keys, size_t most) const {
-    std::vector<int> found;
-    while (found.size() < std::min(most, keys.size())) {
-      auto entry = index_.find(keys[found.size()]);
-      if (entry == index_.end()) break;
-      found.push_back(entry->second);
-    }
-    return found;
-  }
-
-  // How much of `available` it takes to share `found` and hold `total` pages in all.
-  int cost(const std::vector<int>& found, int total) const {
-    for (int page : found) {
-      if (pages_[page].holders > 0) --total;
-    }
-    return total;
+  // It is not taken yet.
+  std::optional<int> find(const PageKey& key) const {
+    const auto entry = index_.find(key);
+    if (entry == index_.end()) return std::nullopt;
+    return entry->second;
   }
 
   void share(int page) {
@@ -57,8 +50,8 @@ class PagePool {
   int take() {
     if (free_.empty()) {
       Page& oldest = pages_[idle_.front()];
-      index_.erase(oldest.key);
-      oldest.findable = false;
+      index_.erase(*oldest.key);
+      oldest.key.reset();
       free_.push_back(idle_.front());
       idle_.pop_front();
     }
@@ -70,29 +63,22 @@ class PagePool {
 
   // Of two requests that computed the same page at once, the first to get here wins.
   void publish(int page, const PageKey& key) {
-    if (!index_.emplace(key, page).second) return;
-    pages_[page].key = key;
-    pages_[page].findable = true;
+    if (index_.emplace(key, page).second) pages_[page].key = key;
   }
 
-  // Last page first, so that a prefix outlives its continuations.
-  void release(std::vector<int>& held) {
-    for (; !held.empty(); held.pop_back()) {
-      Page& page = pages_[held.back()];
-      if (--page.holders > 0) continue;
-      if (page.findable) {
-        page.place = idle_.insert(idle_.end(), held.back());
-      } else {
-        free_.push_back(held.back());
-      }
+  void release(int page) {
+    if (--pages_[page].holders > 0) return;
+    if (pages_[page].key) {
+      pages_[page].place = idle_.insert(idle_.end(), page);
+    } else {
+      free_.push_back(page);
     }
   }
 
  private:
   struct Page {
     int holders = 0;
-    bool findable = false;
-    PageKey key{};
+    std::optional<PageKey> key;      // by which it is found
     std::list<int>::iterator place;  // in idle_
   };
   struct KeyHash {

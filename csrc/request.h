@@ -17,8 +17,8 @@ constexpr int kHeldTokens = 32, kHeldFrames = 4;
 enum class Priority {
   Realtime,     // a listener plays it as it comes: its first packet is hurried, and the later ones have deadlines
   Interactive,  // a caller waits for the whole of it: its first packet is hurried, and the later ones are full
-  Offline,      // nobody listens: all its packets are full
-  Background,   // likewise, and its prompt waits like a long one
+  Offline,      // nobody listens: all its packets are full, its prompt waits like a long one, and it gives way
+  Background,   // likewise
 };
 
 // What the Thinker or the Talker is asked for. The Talker's tokens are frames.
@@ -60,6 +60,8 @@ struct Sequence {
   std::vector<int> pages;
   int filled = 0;
   int prefill_end = 0;  // after a preemption, the generated rows are prefilled too
+  long last_step = 0;   // the number of the latest step that uses its pages
+  bool opened = false;  // its part of the slot is set up
   std::optional<Ending> ended;
 
   int unfilled() const { return std::max(0, prefill_end - filled); }
@@ -68,7 +70,9 @@ struct Sequence {
 
 // A request inside the core, from `submit` until its summary is posted.
 struct Request {
-  enum class State { Waiting, Running, Preempting };
+  // A request that is Loading waits for pages from the host. One that is Yielding gives up its slot as well as its
+  // pages.
+  enum class State { Waiting, Loading, Running, Preempting, Yielding };
 
   RequestSpec spec;
   std::shared_ptr<OutputQueue> output;
@@ -97,6 +101,12 @@ struct Request {
   double held_seconds = 0;  // of the packets made while it was held
 
   bool hurried() const { return spec.priority <= Priority::Interactive; }
+  // Lower goes first. Filling the cache is done for a reply that someone is about to wait for.
+  int rank() const {
+    if (hurried()) return 0;
+    return spec.thinker.prompt_rows > 0 && spec.thinker.max_tokens == 0 ? 1 : 2;
+  }
+  bool leaving() const { return aborted || state == State::Preempting || state == State::Yielding; }
   bool running() const { return state == State::Running && !aborted; }
   bool prefilling() const { return running() && (thinker.prefilling() || talker.prefilling()); }
   bool speaking() const { return !aborted && (!talker.ended || vocoded < frames); }

@@ -62,10 +62,12 @@ inline void take_frame(Request& r, const int32_t* codes, const EngineLimits& lim
 }
 
 inline void take_packet(Request& r, const Row& row, const int32_t* result, const EngineLimits& limits, double now) {
-  r.delivered += row.fields[kCount];
+  // A request that has changed slots is vocoded again from its start, to rebuild Code2Wav's state.
+  const long unwanted = std::max<long>(limits.trimmed_samples, static_cast<long>(r.delivered) * limits.frame_samples);
+  r.delivered = std::max(r.delivered, row.fields[kIndex] + row.fields[kCount]);
   const int length = row.fields[kCount] * limits.frame_samples;
   const long before = static_cast<long>(row.fields[kIndex]) * limits.frame_samples;
-  const int skipped = static_cast<int>(std::clamp<long>(limits.trimmed_samples - before, 0, length));
+  const int skipped = static_cast<int>(std::clamp<long>(unwanted - before, 0, length));
   if (skipped == length) return;
   std::vector<float> samples(length - skipped);
   std::memcpy(samples.data(), result + skipped, samples.size() * sizeof(float));

@@ -4,7 +4,7 @@
 //   1. urgent: streams that would run dry if anything else went first
 //   2. first packet: encoding, prefill, the first frame and its samples, for a request that is not yet heard
 //   3. low buffer: streams with little audio in hand
-//   4. spare time: text, long prompts and speech further ahead, in fixed shares
+//   4. spare time: text, long prompts and speech further ahead, in fixed shares, or in a crowd by turns
 #pragma once
 
 #include <map>
@@ -12,6 +12,7 @@
 
 #include "batcher.h"
 #include "results.h"
+#include "waves.h"
 
 namespace omni {
 
@@ -25,9 +26,9 @@ class Scheduler {
   // The caller launches the step at once, or hands it to the host worker, and later collects it.
   std::optional<Step> schedule(double now) {
     request_pool.settle(now);
-    const long preemptions = request_pool.stats().preemptions;
+    const long preemptions = request_pool.preemptions;
     std::optional<Step> step = choose(now);
-    if (!step) return request_pool.stats().preemptions > preemptions ? schedule(now) : std::nullopt;
+    if (!step) return request_pool.preemptions > preemptions ? schedule(now) : std::nullopt;
     step->began = now;
     if (step->on_host()) host_busy_since_ = now;
     backlog_until_ = std::max(backlog_until_, now) + cost(step->shape);
@@ -56,6 +57,7 @@ class Scheduler {
     known = {std::min(took, 0.75 * known.low + 0.25 * took), std::max(took, 0.75 * known.high + 0.25 * took)};
     last_collected_ = now;
     backlog_until_ = std::min(backlog_until_, now + known.high);
+    if (!step.on_host()) ++request_pool.steps_collected;
     take_results(step, launched, results, limits_, now);
   }
 
@@ -122,7 +124,7 @@ class Scheduler {
   int frames_due(const Request& r, bool at_once, double now) const {
     int size = r.hurried() ? 1 : limits_.packet_frames;
     while (2 * size <= limits_.packet_frames && 2 * size * limits_.frame_seconds() <= r.audio_in_hand(now)) size *= 2;
-    const int waiting = r.aborted ? 0 : r.frames - r.vocoded;
+    const int waiting = r.aborted || r.slot < 0 ? 0 : r.frames - r.vocoded;
     const bool no_more_soon =
         r.talker.ended || !r.running() || r.spec.held || (r.hurried() && r.thinker.ended && !r.has_text());
     if (at_once || no_more_soon) return std::min(waiting, limits_.packet_frames);
@@ -180,7 +182,9 @@ class Scheduler {
   // Returning no step leaves the device free for work that is about to become ready.
   std::optional<Step> choose(double now) {
     const bool overdue = now - last_spare_time_ > kPatience;
+    waves_.update(request_pool, now);
     std::optional<Step> quick = prompt_work(true);
+    if (quick && waves_.gathers(*quick, now)) quick.reset();
     std::optional<Step> slow = quick && !overdue ? std::nullopt : prompt_work(false);
     if (slow) quick.reset();
     auto dry_before = [](double time) {
@@ -204,8 +208,9 @@ class Scheduler {
     if (quick) return start(std::move(*quick), now);
     if (host_busy_since_ && now - *host_busy_since_ < kHostGrace) return std::nullopt;
 
-    // Tier 3: low buffer.
-    if (keeps_up && !overdue && (step = serve(dry_before(now + kComfort), Need::Soon, now))) return step;
+    // Tier 3: low buffer. In a crowd, that is no reason for a Thinker pass.
+    const Need need = waves_.turn() == Waves::Turn::Both ? Need::Soon : Need::Ahead;
+    if (keeps_up && !overdue && (step = serve(dry_before(now + kComfort), need, now))) return step;
 
     // Tier 4: spare time.
     last_spare_time_ = now;
@@ -216,11 +221,19 @@ class Scheduler {
   std::optional<Step> share_out(std::optional<Step> slow, double now) {
     std::array<Share, kShares> order = {kTextShare, kLongShare, kAheadShare};
     std::stable_sort(order.begin(), order.end(), [&](Share a, Share b) { return served_[a] < served_[b]; });
+    // No deadline protects text that does not go straight to the Talker, so that keeps its share in the Talker's turn.
+    auto unprotected = [](const Request& r) {
+      return r.hurried() && r.can_think() && (!r.speaking() || r.spec.feed == TextFeed::Host);
+    };
+    const bool text_waits = waves_.turn() == Waves::Turn::Speech && !any(unprotected);
+    auto speak_ahead = [&] { return serve([](auto& r) { return r.speaking(); }, Need::Ahead, now); };
     for (Share share : order) {
       std::optional<Step> step;
-      if (share == kTextShare) step = batcher_.think(now);
+      if (share == kTextShare && text_waits) step = speak_ahead();
+      if (share == kTextShare && !step) step = batcher_.think(now);
       if (share == kLongShare && slow) step = start(std::move(*slow), now);
-      if (share == kAheadShare) step = serve([](auto& r) { return r.speaking(); }, Need::Ahead, now);
+      if (share == kAheadShare && waves_.turn() == Waves::Turn::Text) step = batcher_.think(now);
+      if (share == kAheadShare && !step) step = speak_ahead();
       if (!step) continue;
       // A share that had nothing to do saves up no credit.
       const double level = served_[share];
@@ -233,6 +246,7 @@ class Scheduler {
 
   const EngineLimits limits_;
   Batcher batcher_;
+  Waves waves_;
   std::optional<Step> staged_;
   std::optional<double> host_busy_since_;
   std::map<std::tuple<StepKind, int>, Cost> costs_;

@@ -14,7 +14,7 @@ enum class StepKind { Think, Talk, Vocode, Encode, Stage, Score };
 // A plan is int32 [kFields, columns], then a Vocode step's codes. The first kMaxChunks columns are for the samples
 // that end a prompt; decode rows follow.
 enum PlanField { kSlot, kIndex, kPosition, kTableEntry, kPage, kKey, kMayEnd, kText, kCount, kParity, kFields };
-constexpr int kMaxChunks = 4;
+constexpr int kMaxChunks = 12;
 
 // A Think result row is the token, its log-probability, and the ids and log-probabilities of the likeliest.
 constexpr int kTopScores = 20;
@@ -53,6 +53,7 @@ struct PrefillChunk {
   int slot, start, rows;
   std::vector<int> pages, thinker_pages;
   std::vector<int32_t> tokens, codes;  // of the rows after the prompt, which a preemption lost
+  bool opens = false;                  // the first of its model in this slot, which is to be set up for it
 };
 
 // The sizes that select a captured step. `rows` are decode rows, or the streams of a Vocode step.

@@ -126,6 +126,15 @@ class HostBuffers:
     results: int
     event: int
 
+@dataclass(kw_only=True)
+class PagedTensor:
+    talker: bool
+    address: int
+    rows: int
+    pages: int
+    width: int
+    host_offset: int
+
 class PlaybackClock:
     """A player that starts on the first packet. Times are seconds on any one clock."""
 
@@ -142,6 +151,7 @@ class PrefillChunk:
     slot: int
     start: int
     rows: int
+    opens: bool
     pages: NDArray[np.int32]
     thinker_pages: NDArray[np.int32]
     tokens: NDArray[np.int32]
@@ -192,6 +202,10 @@ class EngineStats:
     thinker_pages_cached: int
     talker_pages_held: int
     talker_pages_cached: int
+    host_pages: int
+    host_pages_cached: int
+    device_hit_tokens: int
+    host_hit_tokens: int
 
 class OutputQueue:
     def fileno(self) -> int: ...
@@ -200,6 +214,11 @@ class OutputQueue:
 class Driver:
     def __init__(self, library: str, stream: int, /) -> None: ...
     def ignore_other_threads_captures(self) -> None: ...
+    def pin(self, address: int, size: int, /) -> None: ...
+    def unpin(self, address: int, /) -> None: ...
+
+class PageCopier:
+    def __init__(self, tensors: Sequence[PagedTensor], driver: Driver | None, /) -> None: ...
 
 class Executor:
     def __init__(
@@ -224,6 +243,9 @@ class StepLoop:
     def stats(self) -> EngineStats: ...
     def await_host_work(self) -> HostWork | None: ...
     def host_done(self, encoded_end: int | None, /) -> None: ...
+    def copy_pages(self, copier: PageCopier, /) -> None: ...
+    def await_host_shortage(self) -> bool: ...
+    def add_host_pages(self, addresses: Sequence[int], /) -> None: ...
     def run(self, device: Executor, /) -> None: ...
     def stop(self) -> None: ...
     def abandon(self) -> None: ...

@@ -32,6 +32,9 @@ _FILTER = Rule(
     lambda hook: callable(hook) and not inspect.isasyncgenfunction(hook),
     shows_value=False,
 )
+_SALT = Rule(
+    "a string of 1 to 1,024 characters", lambda salt: isinstance(salt, str) and 0 < len(salt) <= 1024, shows_value=False
+)
 AUDIO_SECONDS = between(0.0, 1e6)
 Temperature = Annotated[float | None, between(0.0, 100.0), "0 always takes the likeliest token"]
 TopK = Annotated[int | None, between(-1, UNLIMITED), "draw from this many of the likeliest tokens; 0 keeps all"]
@@ -49,6 +52,12 @@ class _Timeout(TypedDict, total=False):
     """For Python and the command line; the server's clients cannot set it."""
 
     timeout: Annotated[float | None, between(0.0, math.inf), "seconds that the request may take"]
+
+
+class _CacheSalt(TypedDict, total=False):
+    """For callers who must not learn, from cache hits, what others have sent."""
+
+    cache_salt: Annotated[str | None, _SALT, "shares cached work only with requests of the same salt"]
 
 
 class TransformersSampling(TypedDict, total=False):
@@ -86,7 +95,7 @@ class SpeechOptions(_Seed, total=False):
     talker_repetition_penalty: RepetitionPenalty
 
 
-class SpeakOptions(SpeechOptions, _Timeout, total=False):
+class SpeakOptions(SpeechOptions, _Timeout, _CacheSalt, total=False):
     """What `Omni.speak` takes."""
 
     voice: str | None  # "auto", the default, speaks if the model can; None is text only
@@ -127,7 +136,7 @@ class ChatOptions(ReplyOptions, MediaOptions):
     """What `Omni.chat`, `stream`, `astream` and `count_tokens` take."""
 
 
-class TranscribeOptions(SamplingOptions, _Timeout, _SourceOptions):
+class TranscribeOptions(SamplingOptions, _Timeout, _CacheSalt, _SourceOptions):
     """What `Omni.transcribe` takes, for each segment."""
 
 

@@ -78,6 +78,7 @@ class Omni:
         max_streams: int = Capacity.max_streams,
         max_waiting: int = Capacity.max_waiting,
         cache_tokens: int | None = None,
+        host_cache_bytes: int | None = None,
         enable_audio_output: bool | None = None,
         speech_only: bool = False,
         quantize: QuantKind | None = None,
@@ -97,7 +98,7 @@ class Omni:
         chosen_device = choose_device(device, device_map)
         chosen_dtype = choose_dtype(dtype or torch_dtype, chosen_device)
         ops = choose_ops(kernels, chosen_device)
-        capacity = Capacity(max_context, max_streams, max_waiting, cache_tokens)
+        capacity = Capacity(max_context, max_streams, max_waiting, cache_tokens, host_cache_bytes)
         source = ModelSource.find(
             os.fspath(model),
             revision,

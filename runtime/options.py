@@ -75,7 +75,8 @@ class Options:
         )
         seed, timeout = given.get("seed"), given.get("timeout")
         seed = secrets.randbits(64) if seed is None else int(seed) % (1 << 64)
-        return Task(prompt, text, self.speech(config), seed, timeout=math.inf if timeout is None else timeout)
+        timeout = math.inf if timeout is None else timeout
+        return Task(prompt, text, self.speech(config), seed, timeout=timeout, cache_salt=given.get("cache_salt"))
 
     def speech(self, config: Config) -> SpeechTask | None:
         name = self.given["voice"]

@@ -1,5 +1,6 @@
 // Stands in for libcuda. Work is queued and done only when an event is asked after, and then late, so a caller that
-// reads a result early or reuses a host buffer too soon gets wrong data.
+// reads a result early or reuses a host buffer too soon gets wrong data. Strided copies are a second stream, with no
+// order against the first. Their destination holds NaNs until that stream is synchronised.
 #include <atomic>
 #include <climits>
 #include <cstdint>
@@ -10,6 +11,7 @@
 #include <mutex>
 #include <thread>
 #include <utility>
+#include <vector>
 
 namespace {
 std::recursive_mutex mutex;
@@ -24,6 +26,30 @@ constexpr int kGlobalMode = 0, kCaptureUnsupported = 900;
 std::atomic<bool> capturing_globally{false};
 thread_local int capture_mode = kGlobalMode;
 int capture_status() { return capturing_globally && capture_mode == kGlobalMode ? kCaptureUnsupported : 0; }
+
+// CUDA_MEMCPY2D, as cuda.h has it.
+struct Copy2D {
+  struct Side {
+    size_t x, y;
+    int memory_type;
+    char *host, *device;
+    void* array;
+    size_t pitch;
+    char* row(size_t index) const { return (memory_type == 1 ? host : device) + (y + index) * pitch + x; }
+  } from, to;
+  size_t width, height;
+};
+constexpr int kInvalidValue = 1, kOutOfMemory = 2;
+std::mutex copy_mutex;
+std::vector<Copy2D> copies;
+std::map<char*, size_t, std::greater<>> pinned;
+std::atomic<size_t> pin_limit{SIZE_MAX};
+std::atomic<bool> copies_stalled{false};
+
+bool is_pinned(char* begin, char* end) {
+  const auto block = pinned.lower_bound(begin);
+  return block != pinned.end() && end <= block->first + block->second;
+}
 
 int enqueue(std::function<void()> work) {
   std::lock_guard lock(mutex);
@@ -69,7 +95,44 @@ int cuEventQuery(uintptr_t event) {
   }
   return pending[event] ? 600 : 0;
 }
+int cuMemcpy2DAsync_v2(const Copy2D* copy, uintptr_t) {
+  std::lock_guard lock(copy_mutex);
+  const Copy2D::Side& host = copy->from.memory_type == 1 ? copy->from : copy->to;
+  if (copy->from.memory_type + copy->to.memory_type != 3) return kInvalidValue;
+  if (!is_pinned(host.row(0), host.row(copy->height - 1) + copy->width)) return kInvalidValue;
+  for (size_t row = 0; row < copy->height; ++row) std::memset(copy->to.row(row), 0xFF, copy->width);
+  copies.push_back(*copy);
+  return 0;
+}
+int cuStreamSynchronize(uintptr_t) {
+  if (const int status = capture_status()) return status;
+  do std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  while (copies_stalled);
+  std::lock_guard lock(copy_mutex);
+  for (const Copy2D& copy : std::exchange(copies, {})) {
+    for (size_t row = 0; row < copy.height; ++row) std::memcpy(copy.to.row(row), copy.from.row(row), copy.width);
+  }
+  return 0;
+}
+int cuMemHostRegister_v2(char* address, size_t bytes, unsigned) {
+  if (const int status = capture_status()) return status;
+  std::lock_guard lock(copy_mutex);
+  if (pinned.size() >= pin_limit) return kOutOfMemory;
+  pinned[address] = bytes;
+  return 0;
+}
+int cuMemHostUnregister(char* address) {
+  std::lock_guard lock(copy_mutex);
+  return copies.empty() && pinned.erase(address) ? 0 : kInvalidValue;
+}
 
+void mock_stall_copies(bool stalled) { copies_stalled = stalled; }
+// No more than so many blocks can be pinned; -1 lifts the limit.
+void mock_limit_pinning(int blocks) { pin_limit = blocks; }
+int mock_pinned_blocks() {
+  std::lock_guard lock(copy_mutex);
+  return static_cast<int>(pinned.size());
+}
 void mock_reset(void (*runner)(uintptr_t), int status) {
   std::lock_guard lock(mutex);
   queue.clear();

@@ -88,6 +88,9 @@ class MockStream(Stream):
     def driver(self):
         return _core.Driver(mock_driver(), 0)
 
+    def copy_driver(self):
+        return _core.Driver(mock_driver(), 1)
+
 
 def load(name="tiny", **settings):
     """One at a time: the mock driver has one stream."""

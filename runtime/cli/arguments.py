@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "Qwen/Qwen3-Omni-30B-A3B-Instruct"
 
-_LOADING = ("revision", "device", "dtype", "kernels", "max_context", "max_streams", "max_waiting", "cache_tokens")
+_CAPACITY = ("max_context", "max_streams", "max_waiting", "cache_tokens", "host_cache_bytes")
+_LOADING = ("revision", "device", "dtype", "kernels", *_CAPACITY)
 WEIGHT_OPTIONS = ("quantize", "quantize_talker", "quantize_head", "adapter", "tokenizer")
 MEDIA_OPTIONS = ("use_audio_in_video", "fps", "frame_sampling", "image_max_tokens", "video_max_tokens")
 PROMPT_OPTIONS = (*MEDIA_OPTIONS, "enable_thinking", "trust_tags")
@@ -79,6 +80,7 @@ def add_model(parser: argparse.ArgumentParser, *, weights: bool = True) -> None:
         group.add_argument("--max-streams", type=int, metavar="N", help="requests that run at once")
         group.add_argument("--max-waiting", type=int, metavar="N", help="requests that may queue")
         group.add_argument("--cache-tokens", type=int, metavar="TOKENS", help="size of the cache (what memory allows)")
+        group.add_argument("--host-cache-bytes", type=int, metavar="N", help="of the cache's second tier; 0 for none")
 
 
 def load_model(arguments: argparse.Namespace, **defaults: Any) -> Omni:

@@ -69,6 +69,10 @@ class Stream:
     def driver(self) -> Driver | None:
         return None
 
+    def copy_driver(self) -> Driver | None:
+        """For a stream of its own, which has no order against this one."""
+        return None
+
 
 class CudaStream(Stream):
     """A CUDA stream, with a second for work that may overlap, pinned uploads and graph capture."""
@@ -132,6 +136,9 @@ class CudaStream(Stream):
 
     def driver(self) -> Driver:
         return Driver("libcuda.so.1", self._main.cuda_stream)
+
+    def copy_driver(self) -> Driver:
+        return Driver("libcuda.so.1", torch.cuda.Stream(self.device).cuda_stream)  # torch keeps its streams for good
 
 
 def capture_graph(step: Callable[[], object], stream: torch.cuda.Stream, pool: Any = None) -> torch.cuda.CUDAGraph:

@@ -27,6 +27,7 @@ from runtime._core import (
 from runtime.engine import prefix_cache
 from runtime.engine.device import Graph, Stream
 from runtime.engine.handle import RequestHandle
+from runtime.engine.host_cache import HostCache
 from runtime.engine.memory import Capacity, limits_for
 from runtime.engine.profiling import Ranges
 from runtime.engine.request import Task
@@ -40,8 +41,8 @@ class Engine:
     """One model on one device, with continuous batching. Any thread may `submit`, and reads from the handle it gets.
 
     It owns two threads. "omni-steps" sits in the core's StepLoop, which schedules steps and launches their graphs
-    without the GIL. "omni-host", the host worker, does what needs Python: it encodes media and stages prefills. An
-    error on either stops the engine for good, and reaches every request.
+    without the GIL. "omni-host", the host worker, does what needs Python: it encodes media and stages prefills. A
+    host cache adds "omni-copy" and "omni-pin". An error on any stops the engine for good, and reaches every request.
     """
 
     def __init__(self, model: Model, capacity: Capacity, cache_tokens: int, stream: Stream) -> None:
@@ -75,6 +76,11 @@ class Engine:
         executor = Executor(limits, captured_steps, self._run_step, *addresses, host_buffers, stream.driver())
         self._start_thread("omni-steps", partial(self._loop.run, executor))
         self._start_thread("omni-host", self._work)
+        host_bytes = capacity.host_cache_bytes
+        if host_bytes or (host_bytes is None and stream.device.type == "cuda"):
+            host_cache = HostCache(self.runner, self._loop, host_bytes)
+            self._start_thread("omni-copy", host_cache.copy)
+            self._start_thread("omni-pin", host_cache.grow)
 
     def _capture(self) -> list[CapturedStep]:
         shapes = list(self.runner.shapes())
@@ -95,7 +101,9 @@ class Engine:
     def submit(self, task: Task) -> RequestHandle:
         """Returns at once. Raises InputError if the prompt leaves no room, and BusyError if the queue is full."""
         self.check()
-        request = WorkerRequest(task, prefix_cache.thinker_rows(task.prompt), None, PromptMedia(task.prompt))
+        salt = prefix_cache.salt_of(task.cache_salt)
+        rows = prefix_cache.thinker_rows(task.prompt, salt)
+        request = WorkerRequest(task, rows, None, PromptMedia(task.prompt, salt))
         spec = self._spec(next(self._numbers), request)
         self._requests[spec.id] = request
         self._ranges.begin_request(spec.id)

@@ -26,6 +26,10 @@ class PagedKVCache:
         self.layers = decoder.new_cache(pages + 1)  # [layers, 2, KV slots, KV heads, head dim]
         self.page_table = self.layers.new_zeros((limits.slots + 1, limits.table_width), dtype=torch.int32)
 
+    def by_page(self) -> torch.Tensor:
+        """A view of [layers x 2, pages, the rest]."""
+        return self.layers.flatten(0, 1).unflatten(1, (-1, PAGE_SIZE)).flatten(2)
+
     def decode_batch(self, buffers: StepBuffers, rows: int) -> tuple[DecodeBatch, Rotation]:
         """Enters each decode row's page in the table, and describes the rows for attention."""
         self.page_table.view(-1)[buffers.column(PlanField.TABLE_ENTRY, rows)] = buffers.column(PlanField.PAGE, rows)

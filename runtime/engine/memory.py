@@ -39,6 +39,7 @@ class Capacity:
     max_streams: Annotated[int, at_least(1)] = 64
     max_waiting: Annotated[int, at_least(0)] = 256
     cache_tokens: Annotated[int | None, at_least(PAGE_SIZE)] = None  # of each page pool; None takes what memory allows
+    host_cache_bytes: Annotated[int | None, at_least(0)] = None  # None takes a share of the host's, beside a GPU
 
     def __post_init__(self) -> None:
         check_fields(self, ValueError)

@@ -47,3 +47,4 @@ class Task:
     held: bool = False  # it runs only a little ahead, and has no deadlines, until its handle is released
     encode_only: bool = False  # it is over once its media are encoded
     timeout: float = math.inf
+    cache_salt: str | None = None  # it shares cached work only with tasks of the same salt

@@ -28,7 +28,6 @@ class WorkerRequest:
     thinker: PromptRows
     talker: TalkerRows | None
     media: PromptMedia
-    opened: bool = False  # its slot is set up
 
 
 class ModelRunner:
@@ -50,6 +49,15 @@ class ModelRunner:
         for stage in (self.encode, self.think, self.talk, self.vocode):
             if stage:
                 yield from stage.tensors()
+
+    def paged_tensors(self) -> Iterator[tuple[bool, Tensor]]:
+        """All that cached pages hold, each as [rows, pages, width] and with whether it is the Talker's."""
+        if self.think:
+            yield False, self.think.kv_cache.by_page()
+            if self.think.taps is not None:
+                yield False, self.think.taps.view(1, self.limits.thinker_pages + 1, -1)
+        if self.talk:
+            yield True, self.talk.kv_cache.by_page()
 
     def shapes(self) -> Iterator[StepShape]:
         """Every fixed shape, in the order that the core tries them."""
@@ -114,13 +122,12 @@ class ModelRunner:
         """The host half of a prefill."""
         thinker = [(chunk, requests[chunk.id]) for chunk in step.thinker_chunks]
         talker = [(chunk, requests[chunk.id]) for chunk in step.talker_chunks]
-        for chunk, request in thinker + talker:
-            if not request.opened:
-                request.opened = True
-                if request.task.text and self.think:
-                    self.think.open(chunk.slot, request.task.text, request.thinker)
-                if request.task.speech and self.talk:
-                    self.talk.open(chunk.slot, request.task.speech)
+        for chunk, request in thinker:
+            if chunk.opens and request.task.text and self.think:
+                self.think.open(chunk, request.task.text, request.thinker)
+        for chunk, request in talker:
+            if chunk.opens and request.task.speech and self.talk:
+                self.talk.open(chunk, request.task.speech)
         padded = sizes.covering(self._prompt_sizes, max(step.shape.thinker_rows, step.shape.talker_rows))
         if thinker and self.think:
             self.think.stage([(chunk, request.thinker, request.media) for chunk, request in thinker], padded)

@@ -41,15 +41,24 @@ Expected alone(const Caller& caller, const EngineLimits& limits) {
 }
 
 void audit(const RequestPool& request_pool, const EngineLimits& limits) {
-  for (auto [which, pool] :
-       {std::pair{&Request::thinker, &request_pool.thinker_pool}, {&Request::talker, &request_pool.talker_pool}}) {
-    std::map<int, int> holders;
+  for (auto [which, cache] :
+       {std::pair{&Request::thinker, &request_pool.thinker_cache}, {&Request::talker, &request_pool.talker_cache}}) {
+    std::map<int, int> holders, host_holders;
     for (const Request& request : request_pool.requests) {
       for (int page : (request.*which).pages) ++holders[page];
     }
-    CHECK(holders.count(PagePool::kSpare) == 0);
-    for (auto [page, count] : holders) CHECK(pool->holders(page) == count);
-    CHECK(static_cast<int>(holders.size()) + pool->available() == pool->usable());
+    CHECK(static_cast<int>(holders.size()) == cache->held());
+    for (Direction direction : {Direction::Load, Direction::Save}) {
+      for (const PagePair& pair : cache->next(direction, 1000)) {
+        ++holders[pair.device];
+        ++host_holders[pair.host];
+      }
+    }
+    for (auto [pool, counted] : {std::pair{&cache->device, &holders}, {&cache->host, &host_holders}}) {
+      CHECK(counted->count(PagePool::kSpare) == 0);
+      for (auto [page, count] : *counted) CHECK(pool->holders(page) == count);
+      CHECK(static_cast<int>(counted->size()) + pool->available() == pool->usable());
+    }
   }
   std::set<int> slots;
   for (const Request& request : request_pool.requests) CHECK(request.slot < 0 || slots.insert(request.slot).second);
@@ -57,7 +66,7 @@ void audit(const RequestPool& request_pool, const EngineLimits& limits) {
 }
 
 struct Totals {
-  long finished = 0, aborted = 0, refused = 0, cached = 0, preemptions = 0;
+  long finished = 0, aborted = 0, refused = 0, cached = 0, loaded = 0, preemptions = 0, yields = 0;
 } totals;
 
 void run(unsigned seed) {
@@ -83,7 +92,9 @@ void run(unsigned seed) {
   // From far faster than speech to far slower.
   const double pace = 0.0002 * (1 << between(0, 9));
   Simulator simulator(
-      limits, [&](const Step&) { return pace * between(1, 4); }, pace * between(0, 5) + 1e-6);
+      limits, [&](const Step&) { return pace * between(1, 4); }, pace * between(0, 5) + 1e-6, pace * between(0, 8) / 4);
+  const bool tiered = between(0, 3);
+  std::vector<std::vector<int32_t>> histories = {{}};
 
   const int eagerness = between(2, 30);
   long ticks = 0;
@@ -95,9 +106,14 @@ void run(unsigned seed) {
     }
     if (Request* held = simulator.scheduler.request_pool.find(between(1, 200)))
       simulator.scheduler.release(*held, simulator.now);
+    totals.yields += simulator.scheduler.request_pool.count([](auto& r) { return r.slot < 0 && r.frames > 0; });
     if (id > 40 || between(0, eagerness) > 0) continue;
+    if (tiered) simulator.add_host_pages(between(0, 6));
     std::vector<int32_t> prompt(between(1, 60), between(1, 3));
     std::generate(prompt.begin() + between(0, prompt.size()), prompt.end(), [&] { return between(1, 1000); });
+    const auto& history = histories[between(0, histories.size() - 1)];
+    if (between(0, 1)) std::copy_n(history.begin(), std::min(history.size(), prompt.size()), prompt.begin());
+    histories.push_back(prompt);
     const int rows = static_cast<int>(prompt.size()), talker_rows = between(0, 3) ? between(1, rows) : 0;
     Caller caller = make_caller(id++, std::move(prompt), talker_rows, limits);
     RequestSpec& spec = caller.spec;
@@ -131,6 +147,7 @@ void run(unsigned seed) {
   const EngineStats stats = simulator.scheduler.request_pool.stats();
   CHECK(stats.thinker_pages_held == 0 && stats.talker_pages_held == 0 && stats.free_slots == limits.slots);
   totals.preemptions += stats.preemptions;
+  totals.loaded += stats.host_hit_tokens;
 }
 
 }  // namespace
@@ -140,6 +157,7 @@ int main(int, char** argv) {
     std::fprintf(stderr, "seed %d\n", seed);
     run(seed);
   }
-  std::printf(R"({"finished": %ld, "aborted": %ld, "refused": %ld, "cached": %ld, "preemptions": %ld})",
+  std::printf(R"({"finished": %ld, "aborted": %ld, "refused": %ld, "cached": %ld, "preemptions": %ld, )",
               totals.finished, totals.aborted, totals.refused, totals.cached, totals.preemptions);
+  std::printf(R"("loaded": %ld, "ticks_without_a_slot": %ld})", totals.loaded, totals.yields);
 }

@@ -1,7 +1,8 @@
 // Drives the scheduler as the loop does, on a simulated clock, with a toy model in place of the device.
 //
 // The toy keeps a number in each cache cell and draws from a hash of every cell that a sequence can see. So a page
-// that is shared wrongly, given back early or not filled again after a preemption changes the reply.
+// that is shared wrongly, given back early or not filled again after a preemption changes the reply. So does one
+// that is used while it is on its way from the host, or overwritten on its way there.
 #pragma once
 
 #include <cstdio>
@@ -66,12 +67,17 @@ class Simulator {
  public:
   using Cost = std::function<double(const Step&)>;
 
-  Simulator(const EngineLimits& limits, Cost cost, double host_seconds)
-      : scheduler(limits), limits_(limits), cost_(std::move(cost)), host_seconds_(host_seconds) {
+  Simulator(const EngineLimits& limits, Cost cost, double host_seconds, double page_seconds = 0)
+      : scheduler(limits),
+        limits_(limits),
+        cost_(std::move(cost)),
+        host_seconds_(host_seconds),
+        page_seconds_(page_seconds) {
     for (Cache* cache : {&thinker_, &talker_}) {
       cache->cells.resize((std::max(limits.thinker_pages, limits.talker_pages) + 1) * limits.page_size);
       cache->table.resize((limits.slots + 1) * limits.table_width);
       cache->last.resize(limits.slots + 1);
+      cache->used_until.resize(cache->cells.size() / limits.page_size);
     }
   }
 
@@ -88,7 +94,12 @@ class Simulator {
     return true;
   }
 
-  bool idle() const { return scheduler.request_pool.requests.empty() && flights_.empty() && !host_; }
+  void add_host_pages(int count) {
+    for (TieredCache* cache : {&scheduler.request_pool.thinker_cache, &scheduler.request_pool.talker_cache})
+      cache->host.add_pages(count);
+  }
+
+  bool idle() const { return scheduler.request_pool.requests.empty() && flights_.empty() && !host_ && !transfer_; }
 
   // Launches what it can, then moves to the next event, or a millisecond on.
   void tick() {
@@ -103,17 +114,18 @@ class Simulator {
         launch(std::move(*step));
       }
     }
-    scheduler.request_pool.departed.clear();
-    now = std::min(host_ ? host_done_at_ : kNever, flights_.empty() ? now + 0.001 : flights_.front().done_at);
+    if (!transfer_ && (transfer_ = scheduler.request_pool.next_transfer())) start_transfer();
+    now = std::min({host_ ? host_done_at_ : kNever, transfer_ ? transfer_done_at_ : kNever,
+                    flights_.empty() ? now + 0.001 : flights_.front().done_at});
     if (!flights_.empty() && flights_.front().done_at <= now) {
       scheduler.collect(flights_.front().step, flights_.front().step.shape, flights_.front().results.data(), now);
       flights_.pop_front();
     } else if (host_ && host_done_at_ <= now) {
       finish_host_step();
+    } else if (transfer_ && transfer_done_at_ <= now) {
+      finish_transfer();
     }
-    for (auto& [id, caller] : callers) {
-      if (caller.output) read(caller);
-    }
+    for (uint64_t id : std::exchange(scheduler.request_pool.departed, {})) read(callers.at(id));
   }
 
  private:
@@ -121,6 +133,8 @@ class Simulator {
     std::vector<uint64_t> cells;
     std::vector<int> table;
     std::vector<int32_t> last;
+    std::map<int, std::vector<uint64_t>> host_pages;
+    std::vector<double> used_until;  // by page: when the last step that touches it ends
   };
   struct Flight {
     Step step;
@@ -135,7 +149,8 @@ class Simulator {
       caller.samples.insert(caller.samples.end(), packet.begin(), packet.end());
       caller.packet_sizes.push_back(packet.size());
     }
-    if ((caller.summary = outputs.summary)) caller.output.reset();
+    caller.summary = outputs.summary;
+    caller.output.reset();
   }
 
   uint64_t& cell(Cache& cache, int slot, int index) {
@@ -147,6 +162,44 @@ class Simulator {
     uint64_t chain = 0;
     for (int index = 0; index < rows; ++index) chain = mix(chain, cell(cache, slot, index));
     return chain;
+  }
+
+  void start_transfer() {
+    Cache& cache = transfer_->talker ? talker_ : thinker_;
+    transfer_done_at_ = now;
+    for (const PagePair& pair : transfer_->pairs) {
+      if (!pair.differ) continue;
+      transfer_done_at_ += transfer_->talker ? page_seconds_ / 5 : page_seconds_;
+      if (transfer_->direction == Direction::Load) CHECK(cache.used_until[pair.device] <= now);
+    }
+  }
+
+  void finish_transfer() {
+    Cache& cache = transfer_->talker ? talker_ : thinker_;
+    for (const PagePair& pair : transfer_->pairs) {
+      if (!pair.differ) continue;
+      const auto cells = cache.cells.begin() + pair.device * limits_.page_size;
+      std::vector<uint64_t>& saved = cache.host_pages[pair.host];
+      if (transfer_->direction == Direction::Save) saved.assign(cells, cells + limits_.page_size);
+      if (transfer_->direction == Direction::Load) std::copy(saved.begin(), saved.end(), cells);
+    }
+    scheduler.request_pool.landed(*std::exchange(transfer_, std::nullopt));
+  }
+
+  // The toy computes a step at its launch, where a device would take until `done_at`.
+  void mark_pages_used(const Step& step, double done_at) {
+    auto mark = [&](Cache& cache, const std::vector<int>& pages) {
+      for (int page : pages) cache.used_until[page] = done_at;
+    };
+    for (const PrefillChunk& run : step.thinker_chunks) mark(thinker_, run.pages);
+    for (const PrefillChunk& run : step.talker_chunks) {
+      mark(talker_, run.pages);
+      mark(thinker_, run.thinker_pages);
+    }
+    for (const Row& row : step.rows) {
+      if (step.shape.kind == StepKind::Think) mark(thinker_, row.request->thinker.pages);
+      if (step.shape.kind == StepKind::Talk) mark(talker_, row.request->talker.pages);
+    }
   }
 
   void finish_host_step() {
@@ -168,6 +221,7 @@ class Simulator {
     std::vector<int32_t> results(limits_.result_words());
     if (!step.on_host()) compute(step, results);
     const double done_at = std::max(now, flights_.empty() ? 0 : flights_.back().done_at) + cost_(step);
+    mark_pages_used(step, done_at);
     flights_.push_back({std::move(step), std::move(results), done_at});
   }
 
@@ -191,7 +245,7 @@ class Simulator {
     }
     for (const PrefillChunk& run : step.talker_chunks) {
       const int prompt = callers.at(run.id).spec.talker.prompt_rows, size = limits_.page_size;
-      if (run.codes.empty()) talker_.last[run.slot] = kOpeningCode;
+      if (run.opens) talker_.last[run.slot] = run.codes.empty() ? kOpeningCode : run.codes.back();
       for (int row = run.start; row < run.start + run.rows; ++row) {
         const int frame = row - prompt;
         cell(talker_, run.slot, row) = frame < 0
@@ -203,6 +257,10 @@ class Simulator {
       const int column = kMaxChunks + row, slot = field(kSlot, column), index = field(kIndex, column);
       int32_t* result = &results[(first_result(step.shape) + row) * stride];
       if (step.shape.kind == StepKind::Vocode) {  // each sample is its frame's code
+        // Code2Wav's state is that of the frames before these, of the same request.
+        const uint64_t id = step.rows[row].request->spec.id;
+        CHECK(index == 0 || vocoded_[slot] == std::pair(id, index));
+        vocoded_[slot] = {id, index + field(kCount, column)};
         for (int i = 0; i < stride; ++i) {
           const float sample = plan[kFields * limits_.columns() + row * step.shape.frames + i / limits_.frame_samples];
           std::memcpy(result + i, &sample, sizeof sample);
@@ -219,11 +277,13 @@ class Simulator {
 
   const EngineLimits limits_;
   const Cost cost_;
-  const double host_seconds_;
+  const double host_seconds_, page_seconds_;
   Cache thinker_, talker_;
+  std::map<int, std::pair<uint64_t, int>> vocoded_;  // by slot
   std::deque<Flight> flights_;
   std::optional<Step> host_;
-  double host_done_at_ = 0;
+  std::optional<Transfer> transfer_;
+  double host_done_at_ = 0, transfer_done_at_ = 0;
 };
 
 }  // namespace omni

@@ -1,4 +1,5 @@
-// The real loop, host worker and several callers on their own threads, against the mock driver, for the sanitizers.
+// The real loop, host worker, copier and several callers on their own threads, against the mock driver, for the
+// sanitizers.
 #include <poll.h>
 
 #include <random>
@@ -43,12 +44,30 @@ int main(int, char** argv) {
       if (work->step) loop.host_done(work->step->shape.kind == StepKind::Encode ? std::optional(1000) : std::nullopt);
     }
   });
+  // Each model has a tensor of 3 rows, and the host tier grows a page at a time.
+  constexpr size_t kRows = 3, kWidth = 8;
+  const size_t pages = limits.thinker_pages + 1;
+  std::vector<int32_t> thinker(kRows * pages * kWidth / 4), talker(thinker.size());
+  std::vector<std::vector<int32_t>> host_pages(40, std::vector<int32_t>(2 * kRows * kWidth / 4));
+  const Driver copy_driver(argv[1], 1);
+  std::thread copier([&] {
+    loop.copy_pages(PageCopier({{false, address(thinker), kRows, pages, kWidth, 0},
+                                {true, address(talker), kRows, pages, kWidth, kRows * kWidth}},
+                               copy_driver));
+  });
+  std::thread pinner([&] {
+    for (auto page = host_pages.begin(); page != host_pages.end() && loop.await_host_shortage(); ++page) {
+      copy_driver.pin(address(*page), 4 * page->size());
+      loop.add_host_pages({address(*page)});
+    }
+  });
   std::atomic<uint64_t> ids = 0;
   std::atomic<int> whole = 0, failed = 0;
   auto call = [&](unsigned seed) {
     std::mt19937 random(seed);
     for (bool stopped = false; !stopped;) {
-      RequestSpec spec = make_caller(++ids, std::vector<int32_t>(1 + random() % 30, 1 + random() % 2), 1, limits).spec;
+      RequestSpec spec = make_caller(++ids, std::vector<int32_t>(1 + random() % 30, 1 + random() % 8), 1, limits).spec;
+      spec.priority = random() % 3 ? Priority::Realtime : Priority::Offline;
       spec.thinker.max_tokens = spec.talker.max_tokens = 20;
       spec.media_end = random() % 3;
       spec.scored = random() % 2;
@@ -80,6 +99,8 @@ int main(int, char** argv) {
   for (auto& caller : callers) caller.join();
   stepper.join();
   worker.join();
+  copier.join();
+  pinner.join();
   CHECK(failed == 5 && loop.stats().thinker_pages_held == 0 && loop.stats().free_slots == limits.slots);
-  std::printf(R"({"whole": %d})", whole.load());
+  std::printf(R"({"whole": %d, "host_hit_tokens": %ld})", whole.load(), loop.stats().host_hit_tokens);
 }

@@ -22,7 +22,7 @@ from runtime.prompt import AudioInput, Prompt, Span, VisualInput
 # Yields None after a piece of a slice, and rows [count, planes, width] after each whole one.
 Pieces = Generator[Tensor | None, None, None]
 
-_CACHED_ENDINGS = 128
+_CACHED_ENDINGS, _CACHED_ENDINGS_BYTES = 1024, 64 << 20
 
 
 class EncoderStage:
@@ -37,7 +37,7 @@ class EncoderStage:
         self._clip_frames, self._tokens = (like.new_ones(1, dtype=torch.int32) for _ in range(2))
         self._graphs: dict[int, Graph] = {}
         # The page in which a medium ends is not cached, as it also holds the question. These rows fill it again.
-        self._endings = LruCache[bytes, Tensor](max_entries=_CACHED_ENDINGS)
+        self._endings = LruCache[tuple[bytes, bytes], Tensor](max_entries=_CACHED_ENDINGS, max_size=_CACHED_ENDINGS_BYTES)
 
     def tensors(self) -> list[Tensor]:
         return [self._mel, self._audio_rows, self._clip_frames, self._tokens]
@@ -64,10 +64,10 @@ class EncoderStage:
         )
         self._audio_rows[: len(rows), 0] = rows
 
-    def pieces(self, span: Span, first: int) -> Pieces:
+    def pieces(self, span: Span, first: int, salt: bytes) -> Pieces:
         """A medium's rows from `first` on."""
         medium, left = span.medium, len(span.rows) - first
-        if left <= PAGE_SIZE and (cached := self._endings.get(medium.key)) is not None:
+        if left <= PAGE_SIZE and (cached := self._endings.get((salt, medium.key))) is not None:
             yield cached[-left:]
             return
         ending: list[Tensor] = []
@@ -78,7 +78,8 @@ class EncoderStage:
                 ending = [*ending[-1:], rows[-PAGE_SIZE:].clone()]
                 left -= len(rows)
                 if left == 0 and sum(map(len, ending)) >= min(PAGE_SIZE, len(span.rows)):
-                    self._endings.put(medium.key, torch.cat(ending))
+                    kept = torch.cat(ending)[-PAGE_SIZE:].clone()
+                    self._endings.put((salt, medium.key), kept, kept.nbytes)
             yield rows
 
     def _audio_pieces(self, clip: AudioInput, first: int) -> Pieces:
@@ -154,7 +155,8 @@ class _SpanRows:
 class PromptMedia:
     """One request's progress through its media: `advance` encodes them, and `take` hands the rows to prefill."""
 
-    def __init__(self, prompt: Prompt) -> None:
+    def __init__(self, prompt: Prompt, salt: bytes = b"") -> None:
+        self._salt = salt
         self._spans, self._length = [_SpanRows(span) for span in prompt.spans], len(prompt.token_ids)
 
     def advance(self, encode: EncoderStage, start: int, end: int) -> int:
@@ -163,7 +165,7 @@ class PromptMedia:
             rows.seek(start)
         behind = min(self._spans, key=lambda rows: rows.next_row)
         if behind.next_row < end:
-            behind.pieces = behind.pieces or encode.pieces(behind.span, behind.end)
+            behind.pieces = behind.pieces or encode.pieces(behind.span, behind.end, self._salt)
             if (encoded := next(behind.pieces)) is not None:
                 behind.held.append(encoded)
                 behind.end += len(encoded)

@@ -19,6 +19,7 @@ from runtime.engine.prefix_cache import TalkerRows
 from runtime.engine.request import SpeechTask
 from runtime.engine.sampler import SamplerState
 from runtime.engine.sizes import batch_sizes
+from runtime.kernels.ops import Ops
 from runtime.kernels.sampling import BARRED, ENDING, SamplingParams
 from runtime.models.config import CONTROL_CODES
 from runtime.models.decoder import ForwardBatch
@@ -53,14 +54,19 @@ class TalkerStage:
         state = [self.kv_cache.layers, self.kv_cache.page_table, self.sampler.params, self.sampler.marks]
         return [*state, self.inputs.staged, self.mtp_params, self.mtp_choice.plans[1].cache, self.last_frames]
 
-    def open(self, slot: int, task: SpeechTask) -> None:
+    def open(self, chunk: PrefillChunk, task: SpeechTask) -> None:
+        slot, frames = chunk.slot, chunk.codes.reshape(-1, self.config.codebooks)
         vocab, end = self.config.talker_vocab, self.config.codec_eos
         control = np.arange(vocab - CONTROL_CODES, vocab)
         marks: dict[int, ArrayLike] = {BARRED: control[control != end], ENDING: [end]}
-        self.sampler.open(slot, task.sampling, marks)
+        self.sampler.open(slot, task.sampling, marks, frames[:, 0])
         mtp_params = MTP_SAMPLING if task.sampling.temperature else SamplingParams()
         self.stream.copy(self.mtp_params[slot], torch.tensor(mtp_params))
-        self.last_frames[slot] = self.talker.books[0][self.config.codec_bos]
+        if len(frames):  # it gave up its last slot. The reference needs no compiling.
+            last = self.stream.upload(torch.from_numpy(frames[-1:]))
+            self.last_frames[slot] = Ops.embedding(self.talker.embedding, last, self.talker.offsets)[0]
+        else:
+            self.last_frames[slot] = self.talker.books[0][self.config.codec_bos]
 
     def stage(self, chunks: Sequence[tuple[PrefillChunk, TalkerRows]], padded_rows: int) -> None:
         staged = []

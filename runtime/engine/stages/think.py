@@ -49,9 +49,9 @@ class ThinkerStage:
         state += [self.inputs.staged, self.last_tokens, self.logits, self.media]
         return state if self.taps is None else [*state, self.taps]
 
-    def open(self, slot: int, task: TextTask, rows: PromptRows) -> None:
+    def open(self, chunk: PrefillChunk, task: TextTask, rows: PromptRows) -> None:
         marks: dict[int, ArrayLike] = {ENDING: task.end_tokens, PROMPTED: rows.tokens}
-        self.sampler.open(slot, task.sampling, marks)
+        self.sampler.open(chunk.slot, task.sampling, marks, chunk.tokens)
 
     def stage(self, chunks: Sequence[tuple[PrefillChunk, PromptRows, PromptMedia]], padded_rows: int) -> None:
         staged = []
