@@ -56,3 +56,11 @@ def hub_files():
     if not os.environ.get("OMNI_HUB_FILES"):
         pytest.skip("set OMNI_HUB_FILES to a folder with the published config and tokenizer")
     return Path(os.environ["OMNI_HUB_FILES"])
+
+
+@pytest.fixture(scope="session")
+def thinking_files():
+    """A folder with the Thinking checkpoint's config, generation config and chat template."""
+    if not os.environ.get("OMNI_THINKING_FILES"):
+        pytest.skip("set OMNI_THINKING_FILES to a folder with Thinking's published configs and chat template")
+    return Path(os.environ["OMNI_THINKING_FILES"])
