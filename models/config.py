@@ -153,6 +153,7 @@ class Config:
     positions_per_second: float
     generation: Json  # the checkpoint's sampling defaults
     quantization: Json  # as the checkpoint states it; each weight's format is told from its tensors
+    sees: bool = True  # False when it is loaded without the vision encoder
 
     @classmethod
     def from_json(cls, model: Json, processor: Json, generation: Json) -> Config:

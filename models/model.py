@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from runtime.kernels.ops import Ops
 from runtime.models.audio_encoder import AudioEncoder
 from runtime.models.code2wav import Code2Wav
@@ -27,14 +29,20 @@ class Speech:
 class Model:
     """Every network, with no request state. Making one allocates its weights and names them in `weights`."""
 
-    def __init__(self, config: Config, weights: Weights, ops: Ops, *, speech_only: bool = False) -> None:
-        """With `speech_only` there are no encoders, and of the Thinker only the embedding, which the Talker reads."""
+    def __init__(
+        self, config: Config, weights: Weights, ops: Ops, *, speech_only: bool = False, embedding: Tensor | None = None
+    ) -> None:
+        """With `speech_only` there are no encoders, and of the Thinker only the embedding, which the Talker reads.
+
+        `embedding` is room for that, if it is not to be allocated with the other weights.
+        """
         self.config, self.ops, self.device, self.dtype = config, ops, weights.device, weights.dtype
         self.speech_only = speech_only
         width = config.thinker.hidden_size
         if not speech_only:
             self.mel = LogMel(config.audio, weights.device)
             self.audio = AudioEncoder(weights, config.audio, width, ops)
+        if config.sees and not speech_only:
             self.vision = VisionEncoder(weights, config.vision, width, ops)
-        self.thinker = Thinker(weights, config, ops, embedding_only=speech_only)
+        self.thinker = Thinker(weights, config, ops, embedding, embedding_only=speech_only)
         self.speech = Speech(weights, config.speech, width, ops) if config.speech else None

@@ -15,10 +15,13 @@ from runtime.models.weights import Weights
 class Thinker:
     """Embedding, decoder and head. With `embedding_only`, nothing but `embed` may be called."""
 
-    def __init__(self, weights: Weights, config: Config, ops: Ops, *, embedding_only: bool = False) -> None:
+    def __init__(
+        self, weights: Weights, config: Config, ops: Ops, embedding: Tensor | None, *, embedding_only: bool = False
+    ) -> None:
         self.ops = ops
         self.tap_layer = config.speech.tap_layer if config.speech else None
-        self.embedding = weights.tensor("thinker.model.embed_tokens.weight", config.vocab, config.thinker.hidden_size)
+        self.embedding = weights.allocate(config.vocab, config.thinker.hidden_size) if embedding is None else embedding
+        weights.bind("thinker.model.embed_tokens.weight", self.embedding)
         if not embedding_only:
             self.decoder = Decoder(weights, "thinker.model", config.thinker, ops)
             self.head = weights.matrix({"thinker.lm_head.weight": config.vocab}, config.thinker.hidden_size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import time
+import warnings
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from dataclasses import replace
@@ -62,6 +63,12 @@ class Omni:
         self._capacity = capacity
         self._start(model)
         self._fit_cache(model)
+        if self._engine.context < capacity.max_context and not capacity.cache_tokens:
+            warnings.warn(
+                f"the context is {self._engine.context:,} tokens, as {capacity.max_context:,} would not fit; "
+                "`omni doctor` shows what would give more",
+                stacklevel=3,
+            )
         self._preparer = Preparer(model.config, tokenizer, self._engine.context)
         self.startup = startup
         startup.finished("kernels and graphs")
@@ -74,12 +81,13 @@ class Omni:
         device: DeviceLike | None = None,
         dtype: torch.dtype | str | None = None,
         kernels: Kernels = "auto",
-        max_context: int = Capacity.max_context,
+        max_context: int | None = None,
         max_streams: int = Capacity.max_streams,
         max_waiting: int = Capacity.max_waiting,
         cache_tokens: int | None = None,
         host_cache_bytes: int | None = None,
         enable_audio_output: bool | None = None,
+        enable_vision: bool = True,
         speech_only: bool = False,
         quantize: QuantKind | None = None,
         quantize_talker: QuantKind | None = None,
@@ -98,7 +106,8 @@ class Omni:
         chosen_device = choose_device(device, device_map)
         chosen_dtype = choose_dtype(dtype or torch_dtype, chosen_device)
         ops = choose_ops(kernels, chosen_device)
-        capacity = Capacity(max_context, max_streams, max_waiting, cache_tokens, host_cache_bytes)
+        context = Capacity.max_context if max_context is None else max_context
+        capacity = Capacity(context, max_streams, max_waiting, cache_tokens, host_cache_bytes)
         source = ModelSource.find(
             os.fspath(model),
             revision,
@@ -112,10 +121,14 @@ class Omni:
             enable_audio_output = speech_only or audio_output_enabled()
         if not enable_audio_output:
             source = source.without_speech()
+        if not enable_vision:
+            source = source.without_vision()
         if speech_only:
             source = source.only_speech()
-            capacity = replace(capacity, max_context=min(max_context, speak.CONTEXT))
-        memory = source.plan(chosen_device, chosen_dtype, capacity)
+            capacity = replace(capacity, max_context=min(context, speak.CONTEXT))
+        memory = source.plan(chosen_device, chosen_dtype, capacity, shorten=max_context is None)
+        if memory.host_weights:
+            source = replace(source, embedding_on_host=True)
         loaded_tokenizer = source.tokenizer()
         startup.finished("plan and tokenizer")
         loaded, outcome = sequence.load(source, chosen_device, chosen_dtype, ops, capacity, startup)

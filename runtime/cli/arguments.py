@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "Qwen/Qwen3-Omni-30B-A3B-Instruct"
 
 _CAPACITY = ("max_context", "max_streams", "max_waiting", "cache_tokens", "host_cache_bytes")
-_LOADING = ("revision", "device", "dtype", "kernels", *_CAPACITY)
+_LOADING = ("revision", "device", "dtype", "kernels", "enable_vision", *_CAPACITY)
 WEIGHT_OPTIONS = ("quantize", "quantize_talker", "quantize_head", "adapter", "tokenizer")
 MEDIA_OPTIONS = ("use_audio_in_video", "fps", "frame_sampling", "image_max_tokens", "video_max_tokens")
 PROMPT_OPTIONS = (*MEDIA_OPTIONS, "enable_thinking", "trust_tags")
@@ -72,6 +72,9 @@ def add_model(parser: argparse.ArgumentParser, *, weights: bool = True) -> None:
         group.add_argument("--device", help="cuda, cuda:N or cpu (a GPU if there is one)")
         group.add_argument("--dtype", choices=("auto", "bfloat16", "float32"))
         group.add_argument("--kernels", choices=("auto", "triton", "torch"))
+        group.add_argument(
+            "--enable-vision", action=argparse.BooleanOptionalAction, help="load the vision encoder (yes)"
+        )
         kinds = ("fp8", "int8", "int4")
         group.add_argument("--quantize", choices=kinds, help="round the Thinker's layers while loading")
         group.add_argument("--quantize-talker", choices=kinds, help="likewise the Talker's experts")

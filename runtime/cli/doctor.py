@@ -29,9 +29,12 @@ def run(arguments: argparse.Namespace) -> int:
     dtype = choose_dtype(arguments.dtype, device)
     ops = choose_ops(arguments.kernels or "auto", device)
     source = ModelSource.find(arguments.model, arguments.revision, **shared.given(arguments, shared.WEIGHT_OPTIONS))
+    if arguments.enable_vision is False:
+        source = source.without_vision()
+    shorten = arguments.max_context is None
     capacity = Capacity(**shared.given(arguments, Capacity.__dataclass_fields__))
     if arguments.memory is not None:
-        return int(not fit.show_for_card(source, capacity, arguments.memory))
+        return int(not fit.show_for_card(source, capacity, arguments.memory, shorten=shorten))
     if arguments.report:
         if arguments.tune or arguments.only:
             raise ValueError("--report takes neither --tune nor --only")
@@ -46,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--tune needs the Triton kernels on a CUDA device")
 
     print(f"{report.describe(device)}\n\nMemory for {source.name}")
-    results = [fit.show_for_device(source, capacity, device, dtype)]
+    results = [fit.show_for_device(source, capacity, device, dtype, shorten=shorten)]
     if not arguments.only:
         print("\nMedia")
         results.append(media.check_media())

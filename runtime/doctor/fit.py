@@ -17,18 +17,20 @@ def idle_gpu(mebibytes: int) -> Memory:
     return Memory(free=(mebibytes - _CUDA_CONTEXT_MIB) << 20, total=mebibytes << 20)
 
 
-def show_for_card(source: ModelSource, capacity: Capacity, mebibytes: int) -> bool:
-    return _show(source, capacity, torch.bfloat16, idle_gpu(mebibytes), fill=True)
+def show_for_card(source: ModelSource, capacity: Capacity, mebibytes: int, *, shorten: bool) -> bool:
+    return _show(source, capacity, torch.bfloat16, idle_gpu(mebibytes), shorten=shorten)
 
 
-def show_for_device(source: ModelSource, capacity: Capacity, device: torch.device, dtype: torch.dtype) -> bool:
-    return _show(source, capacity, dtype, memory_of(device), fill=device.type == "cuda")
+def show_for_device(
+    source: ModelSource, capacity: Capacity, device: torch.device, dtype: torch.dtype, *, shorten: bool
+) -> bool:
+    return _show(source, capacity, dtype, memory_of(device), shorten=shorten)
 
 
-def _show(source: ModelSource, capacity: Capacity, dtype: torch.dtype, memory: Memory, *, fill: bool) -> bool:
+def _show(source: ModelSource, capacity: Capacity, dtype: torch.dtype, memory: Memory, *, shorten: bool) -> bool:
     fits = True
     try:
-        print(source.footprint(dtype, capacity).plan(memory, fill=fill))
+        print(source.footprint(dtype, capacity).plan(memory, fill=memory.on_gpu, shorten=shorten))
     except WontFitError as error:
         print(error)
         fits = False

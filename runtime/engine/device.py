@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -150,6 +152,16 @@ def capture_graph(step: Callable[[], object], stream: torch.cuda.Stream, pool: A
         step()
     graph.replay()  # the first launch uploads it
     return graph
+
+
+def empty_on_host(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor of `device` that lies in pinned host memory. Kernels reach it over the bus, at the same address."""
+    size = math.prod(shape) * dtype.itemsize
+    with torch.cuda.device(device):
+        pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        interface = {"shape": (size,), "typestr": "|u1", "data": (pinned.data_ptr(), False), "version": 2}
+        owner = SimpleNamespace(memory=pinned, __cuda_array_interface__=interface)  # which the tensor keeps alive
+        return torch.as_tensor(owner, device=device).view(dtype).view(shape)
 
 
 def open_stream(device: torch.device, *, fixed_shapes: bool, graphs: bool = True) -> Stream:

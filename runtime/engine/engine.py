@@ -35,6 +35,7 @@ from runtime.engine.runner import ModelRunner, WorkerRequest
 from runtime.engine.stages.encode import PromptMedia
 from runtime.errors import BusyError, EngineError, InputError
 from runtime.models.model import Model
+from runtime.prompt import VisualInput
 
 
 class Engine:
@@ -141,6 +142,8 @@ class Engine:
             if speech.through_tokens is not None:
                 spec.through_tokens = speech.through_tokens
             spec.capped = speech.capped
+        if not config.sees and any(isinstance(span.medium, VisualInput) for span in prompt.spans):
+            raise InputError("this model was loaded with enable_vision=False, so it takes no images or video")
         if prompt.spans:
             spec.media_begin = prompt.spans[0].rows[0]
             spec.media_end = max(span.rows[-1] for span in prompt.spans) + 1

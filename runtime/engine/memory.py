@@ -25,6 +25,7 @@ _RESERVED_SHARE = 48  # one part in this many
 _LEAST_RESERVE = GIB
 _SERVING_MARGIN = GIB // 4  # of the reserve, what must be left once the graphs are captured
 _CONTEXT_STEP = 1024  # of the contexts that are suggested
+_USEFUL_CONTEXT = 4096  # the shortest that is chosen unasked
 
 
 class WontFitError(MemoryError):
@@ -55,7 +56,7 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """In bytes, except the count of tokens."""
+    """In bytes, except the counts of tokens."""
 
     free: int
     weights: int
@@ -65,6 +66,8 @@ class MemoryPlan:
     reserve: int  # for libraries, compiled kernels, graphs' nodes and fragmentation
     token_bytes: int
     cache_tokens: int
+    least_context: int  # that the caller accepts
+    host_weights: int = 0  # the token embedding, where it lies in pinned host memory and not among `weights`
 
     @property
     def activations(self) -> int:
@@ -84,7 +87,7 @@ class MemoryPlan:
         if shortfall <= 0:
             return self
         cache_tokens = (self.cache_tokens * self.token_bytes - shortfall) // self.token_bytes // PAGE_SIZE * PAGE_SIZE
-        if capacity.cache_tokens or cache_tokens < capacity.max_context:
+        if capacity.cache_tokens or cache_tokens < self.least_context:
             argument = "cache_tokens" if capacity.cache_tokens else "max_context"
             advice = f"{argument}={cache_tokens} would fit." if cache_tokens > 0 else "It needs more free memory."
             raise WontFitError(
@@ -101,6 +104,8 @@ class MemoryPlan:
             "reserve": self.reserve,
             "free before loading": self.free,
         }
+        if self.host_weights:
+            parts["token embedding, in host memory"] = self.host_weights
         return "\n".join(f"{size / GIB:7.2f} GiB  {name}" for name, size in parts.items())
 
 
@@ -162,13 +167,19 @@ class Footprint:
             return sum(tensor.nbytes for tensor in runner.tensors())
 
         self.weights, self.state = weights.nbytes, state_bytes(0)
+        self._embedding = model.thinker.embedding.nbytes
         self.token_bytes = (state_bytes(PAGE_SIZE) - self.state) // PAGE_SIZE
 
     def least(self, memory: Memory, context: int) -> MemoryPlan:
-        """With cache for one request of that length."""
+        """With cache for one request of that length. A GPU that is short leaves the token embedding on the host."""
         pool, eager = (count * self.dtype.itemsize for count in _activations(self.config, context, self.speech_only))
         reserve = max(memory.total // _RESERVED_SHARE, _LEAST_RESERVE if memory.on_gpu else 0)
-        return MemoryPlan(memory.free, self.weights, self.state, pool, eager, reserve, self.token_bytes, context)
+        plan = MemoryPlan(
+            memory.free, self.weights, self.state, pool, eager, reserve, self.token_bytes, context, context
+        )
+        if plan.spare < 0 and memory.on_gpu:
+            return replace(plan, weights=self.weights - self._embedding, host_weights=self._embedding)
+        return plan
 
     def longest_context(self, memory: Memory) -> int:
         """Up to the capacity's, and 0 if no useful one fits."""
@@ -176,12 +187,21 @@ class Footprint:
         contexts = (*range(_CONTEXT_STEP, most, _CONTEXT_STEP), most)
         return max((context for context in contexts if self.least(memory, context).spare >= 0), default=0)
 
-    def plan(self, memory: Memory, *, fill: bool) -> MemoryPlan:
-        """With `fill`, the cache grows into all the memory that requests could use."""
+    def plan(self, memory: Memory, *, fill: bool, shorten: bool = False) -> MemoryPlan:
+        """With `fill`, the cache grows into all the memory that requests could use.
+
+        With `shorten`, it may hold less than `max_context`, and the context is then as long as the cache.
+        """
         context, streams = self.capacity.max_context, self.capacity.max_streams
-        least = self.least(memory, context)
+        least_context = context
+        if shorten and not self.capacity.cache_tokens:
+            least_context = min(context, _USEFUL_CONTEXT)
+            context = max(least_context, self.longest_context(memory))
+        least = replace(self.least(memory, context), least_context=least_context)
         # Cache beyond one full context is a convenience, and leaves a second reserve.
         extra = max(0, least.spare - memory.total // _RESERVED_SHARE) // self.token_bytes // PAGE_SIZE * PAGE_SIZE
+        if context < self.capacity.max_context:  # or the context would outgrow the activations planned for it
+            extra = 0
         useful = context * (streams if fill else min(4, streams))
         plan = replace(least, cache_tokens=self.capacity.cache_tokens or min(context + extra, useful))
         if plan.spare < 0:
@@ -194,6 +214,8 @@ def _activations(config: Config, context: int, speech_only: bool) -> tuple[int, 
     vision, thinker, audio = config.vision, config.thinker, config.audio
     patches = min(vision.max_pixels // vision.patch**2, context * vision.merge**2)
     seeing = max(patches, sizes.VISION_SLICE_PATCHES) * (2 * vision.intermediate_size + 8 * vision.hidden_size)
+    if not config.sees:
+        seeing = 0
     row = (thinker.experts_per_token + 12) * thinker.hidden_size + thinker.experts_per_token * thinker.intermediate_size
     hearing = (
         sizes.AUDIO_SLICE_BLOCKS * audio.block_chunks * audio.chunk_frames * audio.mel_bins * audio.conv_channels // 2

@@ -94,6 +94,7 @@ def _task(model: Model) -> Task:
     parts: list[dict[str, object]] = [{"type": "text", "text": "What is it?"}]
     if not model.speech_only:
         parts.append({"type": "audio", "audio": random.uniform(-0.5, 0.5, 20_000).astype(np.float32)})
+    if config.sees and not model.speech_only:
         parts.append({"type": "image", "image": random.integers(256, size=(64, 96, 3), dtype=np.uint8)})
     preparer = Preparer(config, Tokenizer.generated(config), CAPACITY.max_context)
     prompt, _ = preparer.prepare([{"role": "user", "content": parts}], InputOptions(image_max_tokens=64))

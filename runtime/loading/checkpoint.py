@@ -17,6 +17,7 @@ from runtime.loading import formats
 from runtime.loading.formats import Entry, Stored
 from runtime.models.config import CheckpointError, Config, Json
 
+VISION_PREFIXES = ("thinker.visual.",)
 SPEECH_PREFIXES = ("talker.", "code2wav.")
 # All that speaking given text does without.
 THINKING_PREFIXES = tuple(

@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 import torch
 import triton
 
+from runtime.engine.device import empty_on_host
 from runtime.engine.memory import GIB, Capacity, Footprint, Memory, MemoryPlan, WontFitError, memory_of
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.kernels import hardware
@@ -84,6 +85,7 @@ class ModelSource:
     adapter: Adapter | None = None
     tokenizer_folder: Path | None = None
     quantize_head: QuantKind | None = None
+    embedding_on_host: bool = False
 
     @classmethod
     def find(
@@ -115,6 +117,9 @@ class ModelSource:
     def without_speech(self) -> ModelSource:
         return replace(self, config=replace(self.config, speech=None))
 
+    def without_vision(self) -> ModelSource:
+        return replace(self, config=replace(self.config, sees=False))
+
     def only_speech(self) -> ModelSource:
         if self.config.speech is None:
             raise ValueError(f"speech_only needs a Talker, and {self.name} has none or was asked to load without it")
@@ -128,6 +133,7 @@ class ModelSource:
     def _checkpoint(self) -> Checkpoint | None:
         skip: tuple[str, ...] = checkpoint.THINKING_PREFIXES if self.speech_only else ()
         skip += () if self.config.speech else checkpoint.SPEECH_PREFIXES
+        skip += () if self.config.sees else checkpoint.VISION_PREFIXES
         return Checkpoint(self.name, self.folder, self.config.quantization, skip) if self.folder else None
 
     def schemes(self, quantize: QuantKind | None, quantize_talker: QuantKind | None) -> Schemes:
@@ -157,8 +163,10 @@ class ModelSource:
         return Footprint(self.config, dtype, capacity, schemes, speech_only=self.speech_only)
 
     def fits(self, dtype: torch.dtype, capacity: Capacity, memory: Memory) -> Iterator[Fit]:
-        """As asked and then ever smaller, with speech and then without."""
+        """As asked and then ever smaller: whole, without vision, and without speech."""
         sources: list[tuple[ModelSource, dict[str, object]]] = [(self, {})]
+        if self.config.sees and not self.speech_only:
+            sources.append((self.without_vision(), {"enable_vision": False}))
         if self.config.speech and not self.speech_only:
             sources.append((self.without_speech(), {"enable_audio_output": False}))
         for source, arguments in sources:
@@ -169,11 +177,13 @@ class ModelSource:
                     smallest = needs.weights
                     yield Fit({**changes, **arguments}, needs.weights, needs.longest_context(memory))
 
-    def plan(self, device: torch.device, dtype: torch.dtype, capacity: Capacity) -> MemoryPlan:
+    def plan(
+        self, device: torch.device, dtype: torch.dtype, capacity: Capacity, *, shorten: bool = False
+    ) -> MemoryPlan:
         """Raises WontFitError before anything large is downloaded or allocated."""
         memory = memory_of(device)
         try:
-            return self.footprint(dtype, capacity).plan(memory, fill=device.type == "cuda")
+            return self.footprint(dtype, capacity).plan(memory, fill=device.type == "cuda", shorten=shorten)
         except WontFitError as error:
             fitting = "\n".join(str(fit) for fit in self.fits(dtype, capacity, memory) if fit.context)
             heading = "Without cache_tokens, these would fit" if capacity.cache_tokens else "These would fit"
@@ -189,7 +199,9 @@ class ModelSource:
         after_fill: Callable[[Weights, Checkpoint, dict[str, Stored]], None] | None = None,
     ) -> Model:
         weights = Weights(device, dtype, self.schemes(self.quantize, self.quantize_talker))
-        model = Model(self.config, weights, ops, speech_only=self.speech_only)
+        shape = self.config.vocab, self.config.thinker.hidden_size
+        embedding = empty_on_host(shape, dtype, device) if self.embedding_on_host else None
+        model = Model(self.config, weights, ops, speech_only=self.speech_only, embedding=embedding)
         if files := self._checkpoint:
             shapes = {name: destination.shape for name, destination in weights.destinations.items()}
             stored = files.match(shapes)

@@ -37,7 +37,9 @@ class EncoderStage:
         self._clip_frames, self._tokens = (like.new_ones(1, dtype=torch.int32) for _ in range(2))
         self._graphs: dict[int, Graph] = {}
         # The page in which a medium ends is not cached, as it also holds the question. These rows fill it again.
-        self._endings = LruCache[tuple[bytes, bytes], Tensor](max_entries=_CACHED_ENDINGS, max_size=_CACHED_ENDINGS_BYTES)
+        self._endings = LruCache[tuple[bytes, bytes], Tensor](
+            max_entries=_CACHED_ENDINGS, max_size=_CACHED_ENDINGS_BYTES
+        )
 
     def tensors(self) -> list[Tensor]:
         return [self._mel, self._audio_rows, self._clip_frames, self._tokens]
@@ -52,7 +54,7 @@ class EncoderStage:
         audio, vision = self.model.config.audio, self.model.config.vision
         for frames in FFT_BATCHES:
             self.model.mel(self._mel.new_ones(frames * audio.hop, dtype=torch.float32))
-        for side in (vision.merge, 16 * vision.merge):
+        for side in (vision.merge, 16 * vision.merge) if self.model.config.sees else ():
             frame = self._mel.new_zeros((1, side * vision.patch, side * vision.patch, 3), dtype=torch.uint8)
             patches = self._mel.new_zeros((side * side, 3 * vision.patch_frames * vision.patch**2))
             for pixels in (frame, patches):
