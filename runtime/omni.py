@@ -63,12 +63,6 @@ class Omni:
         self._capacity = capacity
         self._start(model)
         self._fit_cache(model)
-        if self._engine.context < capacity.max_context and not capacity.cache_tokens:
-            warnings.warn(
-                f"the context is {self._engine.context:,} tokens, as {capacity.max_context:,} would not fit; "
-                "`omni doctor` shows what would give more",
-                stacklevel=3,
-            )
         self._preparer = Preparer(model.config, tokenizer, self._engine.context)
         self.startup = startup
         startup.finished("kernels and graphs")
@@ -127,12 +121,21 @@ class Omni:
             source = source.only_speech()
             capacity = replace(capacity, max_context=min(context, speak.CONTEXT))
         memory = source.plan(chosen_device, chosen_dtype, capacity, shorten=max_context is None)
+        wanted = capacity.max_context
+        capacity = replace(capacity, max_context=memory.context)
         if memory.host_weights:
             source = replace(source, embedding_on_host=True)
         loaded_tokenizer = source.tokenizer()
         startup.finished("plan and tokenizer")
         loaded, outcome = sequence.load(source, chosen_device, chosen_dtype, ops, capacity, startup)
-        return cls(loaded, loaded_tokenizer, capacity, memory, startup, outcome)
+        omni = cls(loaded, loaded_tokenizer, capacity, memory, startup, outcome)
+        if omni.memory.context < wanted:
+            warnings.warn(
+                f"the context is {omni.memory.context:,} tokens, as {wanted:,} would not fit; "
+                "`omni doctor` shows what would give more",
+                stacklevel=2,
+            )
+        return omni
 
     def _start(self, model: Model) -> None:
         stream = streams.open_stream(model.device, fixed_shapes=isinstance(model.ops, TritonOps))

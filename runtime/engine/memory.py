@@ -66,6 +66,7 @@ class MemoryPlan:
     reserve: int  # for libraries, compiled kernels, graphs' nodes and fragmentation
     token_bytes: int
     cache_tokens: int
+    context: int
     least_context: int  # that the caller accepts
     host_weights: int = 0  # the token embedding, where it lies in pinned host memory and not among `weights`
 
@@ -93,7 +94,8 @@ class MemoryPlan:
             raise WontFitError(
                 f"with its graphs captured, the model does not fit, by {shortfall / GIB:.2f} GiB:\n{self}\n{advice}"
             )
-        return replace(self, cache_tokens=cache_tokens, reserve=self.reserve + shortfall)
+        context = min(self.context, cache_tokens)
+        return replace(self, cache_tokens=cache_tokens, context=context, reserve=self.reserve + shortfall)
 
     def __str__(self) -> str:
         parts = {
@@ -119,7 +121,7 @@ def memory_of(device: torch.device) -> Memory:
 
 def limits_for(model: Model, capacity: Capacity, cache_tokens: int) -> EngineLimits:
     pages, ids = -(-cache_tokens // PAGE_SIZE), model.config.tokens
-    lone_chunk = sizes.covering(sizes.PROMPT_SIZES, min(sizes.LONE_CHUNK, capacity.max_context))
+    lone_chunk = sizes.lone_chunk(capacity.max_context)
     speech = model.speech and {
         "talker_pages": pages,
         "codebooks": model.speech.config.codebooks,
@@ -175,7 +177,7 @@ class Footprint:
         pool, eager = (count * self.dtype.itemsize for count in _activations(self.config, context, self.speech_only))
         reserve = max(memory.total // _RESERVED_SHARE, _LEAST_RESERVE if memory.on_gpu else 0)
         plan = MemoryPlan(
-            memory.free, self.weights, self.state, pool, eager, reserve, self.token_bytes, context, context
+            memory.free, self.weights, self.state, pool, eager, reserve, self.token_bytes, context, context, context
         )
         if plan.spare < 0 and memory.on_gpu:
             return replace(plan, weights=self.weights - self._embedding, host_weights=self._embedding)
@@ -190,7 +192,7 @@ class Footprint:
     def plan(self, memory: Memory, *, fill: bool, shorten: bool = False) -> MemoryPlan:
         """With `fill`, the cache grows into all the memory that requests could use.
 
-        With `shorten`, it may hold less than `max_context`, and the context is then as long as the cache.
+        With `shorten`, the context may be less than `max_context`.
         """
         context, streams = self.capacity.max_context, self.capacity.max_streams
         least_context = context
@@ -200,8 +202,6 @@ class Footprint:
         least = replace(self.least(memory, context), least_context=least_context)
         # Cache beyond one full context is a convenience, and leaves a second reserve.
         extra = max(0, least.spare - memory.total // _RESERVED_SHARE) // self.token_bytes // PAGE_SIZE * PAGE_SIZE
-        if context < self.capacity.max_context:  # or the context would outgrow the activations planned for it
-            extra = 0
         useful = context * (streams if fill else min(4, streams))
         plan = replace(least, cache_tokens=self.capacity.cache_tokens or min(context + extra, useful))
         if plan.spare < 0:
@@ -228,4 +228,5 @@ def _activations(config: Config, context: int, speech_only: bool) -> tuple[int, 
     )
     if speech_only:
         return max(sizes.GRAPH_ROWS * row, speaking), 0
-    return max(sizes.GRAPH_ROWS * row, hearing, speaking), seeing + sizes.LONE_CHUNK * row
+    eager_rows = sizes.lone_chunk(context) if sizes.lone_chunk(context) > sizes.GRAPH_ROWS else 0
+    return max(sizes.GRAPH_ROWS * row, hearing, speaking), seeing + eager_rows * row

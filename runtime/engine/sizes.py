@@ -9,6 +9,7 @@ SHARED_CHUNK = 1024
 LONE_CHUNK = 4096
 # Longer passes outlast their own launches, so they need no graph and may call a library's attention.
 GRAPH_ROWS = 2048
+SHORT_CONTEXT = 8192
 PROMPT_SIZES = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
 
 PACKET_FRAMES = 8
@@ -26,6 +27,12 @@ def up_to(sizes: Iterable[int], largest: int) -> list[int]:
 
 def batch_sizes(largest: int) -> list[int]:
     return up_to((1 << power for power in range(largest.bit_length())), largest)
+
+
+def lone_chunk(context: int) -> int:
+    """A short context is how a model fits a small GPU, which has no room for the activations of an eager pass."""
+    longest = LONE_CHUNK if context > SHORT_CONTEXT else min(LONE_CHUNK, GRAPH_ROWS)
+    return covering(PROMPT_SIZES, min(longest, context))
 
 
 def covering(sizes: Iterable[int], needed: int) -> int:

@@ -40,7 +40,8 @@ class ThinkerStage:
         self.inputs = PrefillInputs(self.kv_cache, _FIELDS, limits.lone_chunk, stream)
         self.last_tokens = like.new_zeros(limits.slots + 1, dtype=torch.int32)
         self.logits = like.new_zeros((MAX_CHUNKS + limits.slots, config.vocab), dtype=torch.float32)
-        self.media = like.new_zeros((1 + len(config.vision.taps), 1 + limits.lone_chunk, hidden_size))
+        planes = 1 + len(config.vision.taps) if config.sees else 1
+        self.media = like.new_zeros((planes, 1 + limits.lone_chunk, hidden_size))
         # The state that the Talker reads for media, by KV slot, so that it is cached and shared along with the pages.
         self.taps = like.new_empty((self.kv_cache.layers.shape[2], hidden_size)) if model.speech else None
 
