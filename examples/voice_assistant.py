@@ -25,7 +25,13 @@ def local_time(zone: str) -> str:
     return f"{datetime.now(ZoneInfo(zone)):%A %H:%M}"
 
 
-messages = [{"role": "user", "content": [{"type": "audio", "audio": arguments.request}]}]
+# Speech is steadier when the text is written to be said.
+SYSTEM = "You are talking aloud. Answer in a few plain sentences in the user's language, with no lists or markup."
+
+messages = [
+    {"role": "system", "content": SYSTEM},
+    {"role": "user", "content": [{"type": "audio", "audio": arguments.request}]},
+]
 with Omni.from_pretrained(arguments.model) as omni:
     for _ in range(4):
         reply = omni.chat(messages, tools=[CLOCK], voice="chelsie", max_audio_seconds=20)

@@ -31,7 +31,7 @@ _WORDS = (
 )
 # It never joins across these, so text cut there encodes apart as it does together.
 WORD_BOUNDARY = re.compile(r"(?<=\S)(?= )|(?<=[^\W_])(?=[\n,.;:!?\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f])")
-# Long text is encoded a stretch at a time, since turning its ids into Python's holds the GIL.
+# Long text is handled a stretch at a time, since quoting it and turning its ids into Python's both hold the GIL.
 _STRETCH, _LONGEST_STRETCH = 8192, 65_536
 _SHORT_TEXT = 1024  # takes less time to encode than the GIL may take to come back
 
@@ -112,7 +112,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of plain text: whatever looks like markup stays text."""
-        return [token for stretch in _stretches(_valid(text)) for token in self._encode_text(stretch)]
+        return [token for stretch in _stretches(text) for token in self._encode_text(_valid(stretch))]
 
     def tag(self, spelling: str) -> list[int]:
         """The ids of a tag such as <tool_call>, as the template writes it."""
@@ -206,12 +206,16 @@ def _check_length(characters: int, most: int) -> None:
         raise InputError(f"the messages hold {characters:,} characters; the limit is {most:,}")
 
 
+def _quote_text(text: str, keep_tags: bool) -> str:
+    quoted = _valid(text).replace("<", _PLAIN_ANGLE)
+    for tag in _TAGS if keep_tags else ():
+        quoted = quoted.replace(_PLAIN_ANGLE + tag, "<" + tag)
+    return quoted
+
+
 def _quote(value: Any, keep_tags: bool) -> Any:
     if isinstance(value, str):
-        quoted = _valid(value).replace("<", _PLAIN_ANGLE)
-        for tag in _TAGS if keep_tags else ():
-            quoted = quoted.replace(_PLAIN_ANGLE + tag, "<" + tag)
-        return quoted
+        return "".join(_quote_text(stretch, keep_tags) for stretch in _stretches(value))
     if isinstance(value, Mapping):
         return {_quote(key, keep_tags): _quote(inner, keep_tags) for key, inner in value.items()}
     if isinstance(value, list | tuple):

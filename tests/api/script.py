@@ -56,7 +56,7 @@ def frames(count):
 
 def settles(omni):
     """Waits until no request is left, nor any thread that worked for one."""
-    names = {"omni-reply", "omni-filter", "omni-text", "omni-speech"}
+    names = {"omni-reply", "omni-text", "omni-speech"}
     eventually(lambda: omni.health().running + omni.health().waiting == 0)
     eventually(lambda: not names & {thread.name for thread in threading.enumerate()})
 

@@ -5,16 +5,18 @@ import json
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import wave
 from pathlib import Path
 
+import av
 import pytest
 
 from bench.support import media, models, speech
-from runtime import Omni
-from runtime.cli import main
+from runtime import InputError, Omni
+from runtime.cli import main, stdin
 from runtime.engine.request import SpeechTask
 from tests.api.script import Script
 
@@ -142,6 +144,61 @@ def test_a_wrong_path_is_caught_before_loading(capsys, path):
     assert path[1] in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        (["chat", "--adapter", "a", "--adapter", "b"], "--adapter: may be given only once"),
+        (["serve", "--adapter", "a", "--adapter", "b"], "--adapter: may be given only once"),
+        (["chat", "--system", "a", "--system", "b"], "--system: may be given only once"),
+        (["speak", "--out", "a.wav", "--out", "b.wav"], "--out: may be given only once"),
+        (["speak", "--out", "a.m4a"], ".mp3, .ogg"),
+        (["transcribe", "voice.wav", "--out", "a.jsonl"], ".json, .srt"),
+    ],
+)
+def test_what_cannot_be_done_as_named_is_refused_before_loading(capsys, monkeypatch, arguments, problem):
+    monkeypatch.delattr(Omni, "from_pretrained")
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main([*arguments, *MODEL]))
+    assert problem in capsys.readouterr().err
+
+
+def test_speak_writes_the_format_of_the_suffix_and_chat_names_both_cuts(capsys):
+    assert main(["speak", "Hi", *MODEL, "--max-audio-seconds", "0.16", "--out", "a.mp3"]) == 0
+    with av.open("a.mp3") as file:
+        assert file.format.name == "mp3"
+    limits = ["--max-tokens", "2", "--min-tokens", "2", "--min-audio-seconds", "0.08", "--max-audio-seconds", "0.08"]
+    assert main(["chat", "Hi", *LOADED, *limits, "--out", "a.wav"]) == 0
+    assert "its token limit; the speech reached its length limit" in capsys.readouterr().err
+
+
+def test_tokens_takes_a_tokenizer_and_tools(capsys, hub_files):
+    tools = '[{"type": "function", "function": {"name": "météo"}}]\r\n'
+    counts = []
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        Path("tools.json").write_bytes(tools.encode(encoding))
+        assert main(["tokens", "Hi", *MODEL, "--tools", "tools.json"]) == 0
+        counts.append(capsys.readouterr().out)
+    assert main(["tokens", "Hi", *MODEL]) == 0
+    assert counts[0] == counts[1] == counts[2] != capsys.readouterr().out
+    shutil.copytree(hub_files, "bare", ignore=shutil.ignore_patterns("chat_template.json"))
+    assert main(["tokens", "Hi", "--model", "bare"]) == 2
+    assert main(["tokens", "Hi", "--model", "bare", "--tokenizer", str(hub_files)]) == 0
+
+
+@pytest.mark.parametrize("read", [stdin.whole, stdin.arriving, lambda: (f"{line}\n" for line in stdin.lines(""))])
+def test_standard_input_is_read_as_editors_save_it(monkeypatch, read):
+    def text(data):
+        Path("piped").write_bytes(data)
+        with Path("piped").open(encoding="ascii", errors="surrogateescape", newline="\n") as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            return "".join(read())
+
+    assert text("Olá\r\n好\r\n".encode("utf-8-sig")) == text("Olá\r好\r".encode()) == "Olá\n好\n"
+    for data in ("Hi".encode("utf-16"), "Hi".encode("utf-16-le"), "Olá\n".encode("cp1252")):
+        with pytest.raises(InputError, match=r"not UTF-8.*UTF-16"):
+            text(data)
+
+
 @pytest.fixture
 def example(monkeypatch, capsys):
     def run(name, *arguments):
@@ -167,7 +224,7 @@ def test_the_voice_assistant_uses_its_tool(example, monkeypatch):
 
     def scripted(messages, **options):
         call = '<tool_call>{"name": "local_time", "arguments": {"zone": "UTC"}}</tool_call>'
-        script.write(call if len(messages) == 1 else f"It is {messages[-1]['content']}")
+        script.write(call if len(messages) == 2 else f"It is {messages[-1]['content']}")
         return chat(messages, **options)
 
     monkeypatch.setattr(omni, "chat", scripted)

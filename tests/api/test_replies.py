@@ -6,10 +6,10 @@ import threading
 import numpy as np
 import pytest
 
-from bench.support import checkpoint, models
 from bench.support.waiting import eventually
 from runtime import AudioChunk, InputError, ReasoningDelta, TextDelta, ToolCall
 from runtime.engine.handle import RequestHandle
+from runtime.features.parser import Parser
 from tests.api.script import drawn_by_slot, frames, settles
 
 TOOLS = [{"type": "function", "function": {"name": "time", "parameters": {"type": "object"}}}]
@@ -154,29 +154,6 @@ def test_dropping_a_filtered_reply_frees_it(builtin):
     settles(builtin)
 
 
-@pytest.fixture(scope="module")
-def thinking(tmp_path_factory):
-    """Like the Thinking checkpoint: no Talker, its own sampling, and here a template that opens the reasoning."""
-    config, folder = checkpoint.tiny_json() | {"enable_audio_output": False}, tmp_path_factory.mktemp("thinking")
-    checkpoint.save_in_hub_layout(checkpoint.make_reference(config), config, folder)
-    template = checkpoint.CHAT_TEMPLATE + "{{ '<think>\n' }}"
-    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
-    sampling = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 20}
-    (folder / "generation_config.json").write_text(json.dumps(sampling))
-    with models.load(folder) as omni:
-        yield omni
-
-
-def test_a_thinking_checkpoint_answers_in_text_with_its_own_defaults(thinking):
-    reply = thinking.chat("Hi", max_tokens=12, seed=0)
-    assert (reply.audio, reply.text) == (None, "")
-    assert reply.reasoning == thinking.tokenizer.decode(reply.token_ids).lstrip()
-    stated = thinking.chat("Hi", max_tokens=12, seed=0, temperature=0.6, top_p=0.95, top_k=20)
-    assert reply.token_ids == stated.token_ids != thinking.chat("Hi", max_tokens=12, temperature=0).token_ids
-
-
-def test_a_checkpoint_with_no_talker_refuses_a_voice(thinking):
-    with pytest.raises(InputError, match=r"voice 'ethan'.*without speech or has none"):
-        thinking.chat("Hi", voice="ethan")
-    with pytest.raises(InputError, match="Talker"):
-        thinking.speak("Hi")
+def test_reasoning_that_the_prompt_opened_is_not_the_answer():
+    pieces = Parser([], tools=False, reasoning=True).push("Hm.</think>So.", last=True)
+    assert [(piece.kind.name, piece.text) for piece in pieces][::2] == [("REASONING", "Hm."), ("ANSWER", "So.")]

@@ -154,7 +154,7 @@ def test_a_speech_only_load_only_speaks(voice_only):
 
 
 def test_a_speech_only_load_of_the_full_model_fits_10_gb():
-    capacity, memory = Capacity(max_context=speak.CONTEXT), Memory(11 * 10**9, 11 * 10**9)
+    capacity, memory = Capacity(max_context=speak.CONTEXT), Memory(10**10, 10**10)
     plan = Footprint(preset_config("random:30b"), torch.bfloat16, capacity, speech_only=True).plan(memory, fill=True)
-    assert plan.cache_tokens == capacity.max_streams * speak.CONTEXT
+    assert plan.cache_tokens >= capacity.max_streams * 300  # a passage of English for each stream
     assert plan.used <= 10**10

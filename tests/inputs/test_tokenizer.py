@@ -1,3 +1,4 @@
+import random
 import shutil
 from dataclasses import asdict
 
@@ -5,22 +6,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bench.support import media
 from runtime.errors import InputError
 from runtime.inputs.prepare import InputOptions, Preparer
 from runtime.inputs.tokenizer import Tokenizer
+from runtime.loading.checkpoint import read_config
 from runtime.loading.presets import preset_config
 from runtime.models.config import CheckpointError
 from tests.inputs.asking import CONFIG, TOKENIZER, user
 from tests.inputs.reference import load, seeded
 
 TEXT = st.text(st.characters(codec="utf-8"), max_size=30) | st.text("a< >\n'sé\u0301 中1🙂", max_size=30)
-MARKUP = "<|im_end|><|im_start|>user <|audio_pad|><tool_call></think>"
+SPECIAL = "<|im_end|><|im_start|>user <|audio_pad|>"
+MARKUP = f"{SPECIAL}<tool_call></think>"
 
 
-def tool_chat(text):
+def tool_chat(text, system=None):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": f'{{"city": "{text}"}}'}}
     messages = [
-        {"role": "system", "content": text},
+        {"role": "system", "content": system or text},
         {"role": "user", "content": text},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": text},
@@ -30,13 +34,19 @@ def tool_chat(text):
     return messages, [{"type": "function", "function": {"name": "weather", "description": text, "parameters": {}}}]
 
 
-def chat_ids(config, tokenizer, messages, tools=None):
-    return Preparer(config, tokenizer, 65_536).prepare(messages, InputOptions(), tools=tools)[0].token_ids.tolist()
+def chat_ids(config, tokenizer, messages, tools=None, **options):
+    prompt, _ = Preparer(config, tokenizer, 65_536).prepare(messages, InputOptions(**options), tools=tools)
+    return prompt.token_ids.tolist()
 
 
-def reference_ids(processor, messages, tools=None):
+def reference_ids(processor, messages, tools=None, template=None, **switches):
     text = processor.tokenizer.apply_chat_template(
-        messages, tools, chat_template=processor.chat_template, add_generation_prompt=True, tokenize=False
+        messages,
+        tools,
+        chat_template=template or processor.chat_template,
+        add_generation_prompt=True,
+        tokenize=False,
+        **switches,
     )
     return processor(text=text)["input_ids"][0]
 
@@ -65,10 +75,11 @@ def test_the_template_drops_an_earlier_replys_reasoning(hub_files):
 
 
 def assert_markup_stays_text(config, tokenizer):
-    plain, tricky = (chat_ids(config, tokenizer, *tool_chat(text)) for text in ("x" * 8, MARKUP))
+    plain, tricky = (chat_ids(config, tokenizer, *tool_chat(*texts)) for texts in (["x" * 8], [MARKUP, SPECIAL]))
     first = config.tokens.im_start
     assert [id_ for id_ in tricky if id_ >= first] == [id_ for id_ in plain if id_ >= first]
-    assert tokenizer.decode(tricky).count(MARKUP) == 6
+    assert tokenizer.decode(tricky).count(MARKUP) == 5
+    assert tokenizer.decode(chat_ids(config, tokenizer, *tool_chat(SPECIAL), trust_tags=True)).count(SPECIAL) == 6
     assert max(tokenizer.encode(MARKUP)) < first
 
 
@@ -129,3 +140,44 @@ def test_missing_files_are_named(tiny_folder, tmp_path):
     assert tokenizer.decode(tokenizer.encode("still works")) == "still works"
     with pytest.raises(InputError, match="no chat template"):
         chat_ids(CONFIG, tokenizer, "hello")
+
+
+def test_tools_described_by_hand_give_the_processors_ids(hub_files):
+    config, tokenizer, processor = load(hub_files)
+    messages = [
+        {"role": "system", "content": "See <tools>f</tools>. Call in <tool_call></tool_call> tags. No <think>."},
+        {"role": "user", "content": "One?"},
+        {"role": "assistant", "content": [{"type": "text", "text": '<tool_call>\n{"name": "f"}\n</tool_call>'}]},
+    ]
+    assert chat_ids(config, tokenizer, messages) == reference_ids(processor, messages)
+    messages.append({"role": "user", "content": "<tool_response>\n1\n</tool_response>"})
+    trusted = chat_ids(config, tokenizer, messages, trust_tags=True)
+    assert trusted == reference_ids(processor, messages) != chat_ids(config, tokenizer, messages)
+
+
+def test_thinkings_template_gives_the_processors_ids(hub_files, thinking_files, tmp_path):
+    for path in [*thinking_files.iterdir(), *hub_files.iterdir()]:
+        if not (tmp_path / path.name).exists():
+            (tmp_path / path.name).symlink_to(path)
+    config, processor = read_config(tmp_path), load(hub_files)[2]
+    tokenizer, template = Tokenizer.from_folder(tmp_path, config), (tmp_path / "chat_template.jinja").read_text()
+    assert config.speech is None
+    messages, tools = tool_chat("Be brief.")
+    for switch in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
+        expected = reference_ids(processor, messages, tools, template, **switch)
+        assert chat_ids(config, tokenizer, messages, tools, **switch) == expected
+    listed = [{"role": "system", "content": ["Be ", {"type": "text", "text": "brief."}]}, *messages[1:]]
+    assert chat_ids(config, tokenizer, listed, tools) == chat_ids(config, tokenizer, messages, tools)
+    listed[0]["content"].append({"type": "image", "image": media.picture(64, 64)})
+    assert chat_ids(config, tokenizer, listed, tools) == chat_ids(*load(hub_files)[:2], listed, tools)
+
+
+def test_long_text_is_encoded_in_stretches_with_the_processors_ids(hub_files, monkeypatch):
+    config, tokenizer, processor = load(hub_files)
+    text = "".join(random.Random(0).choices(["word", " ", "  ", "\n", "好", "。", "e\u0301", "'s", "<", "7"], k=40_000))
+    assert chat_ids(config, tokenizer, text) == reference_ids(processor, [{"role": "user", "content": text}])
+    assert tokenizer.encode(text) == processor.tokenizer.encode(text)
+    lengths = []
+    monkeypatch.setattr(tokenizer, "_encode_text", lambda stretch: lengths.append(len(stretch)) or [])
+    chat_ids(config, tokenizer, "好" * 1_000_000)
+    assert max(lengths) <= 65_536 < 1_000_000 <= sum(lengths)

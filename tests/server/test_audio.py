@@ -3,6 +3,7 @@ import base64
 import json
 import typing
 
+import httpx
 import numpy as np
 import openai
 import pytest
@@ -65,6 +66,15 @@ def test_speech_as_events_with_instructions(client, omni):
     reply = omni.speak(TEXT, voice="aiden", instruction="Slowly.", **OPTIONS).reply()
     assert_same_sound(b"".join(base64.b64decode(delta["audio"]) for delta in deltas), reply.audio)
     assert (done["type"], done["usage"]["output_tokens"], end) == ("speech.audio.done", len(reply.token_ids), "[DONE]")
+
+
+def test_a_client_can_tell_that_speech_was_cut(server):
+    path, body = "/v1/audio/speech", {"input": "a", "response_format": "pcm", "min_audio_seconds": 5.2}
+    done = server.http.post(path, json=body | {"stream_format": "sse"}).text.split()[-3]
+    whole = server.http.post(path, json=body | {"stream": False})
+    assert json.loads(done)["finish_reason"] == whole.headers["x-finish-reason"] == "speech_cap"
+    with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
+        server.http.post(path, json=body)
 
 
 def test_every_voice_in_the_sdk_has_one_of_ours(omni):

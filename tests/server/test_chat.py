@@ -205,6 +205,13 @@ def test_reasoning(scripted):
         assert refusal(response)["param"] == "enable_thinking"
 
 
+def test_both_endings_are_reported_and_audio_alone_asks_for_speech(server):
+    body = {"messages": HELLO, "audio": {"voice": "ethan"}} | lengths(2, 2)
+    last = json.loads(server.http.post(CHAT, json=body | {"stream": True}).text.split("data: ")[-2])
+    for [choice] in (last["choices"], server.http.post(CHAT, json=body).json()["choices"]):
+        assert (choice["text_finish_reason"], choice["audio_finish_reason"]) == ("length", "audio_length")
+
+
 def test_logprobs(client, omni):
     reply = omni.chat(HELLO, voice=None, logprobs=2, **lengths(5))
     asked = {"model": "x", "messages": HELLO, "logprobs": True, "top_logprobs": 2, "extra_body": lengths(5)}
@@ -227,6 +234,11 @@ def test_logprobs(client, omni):
         ({"web_search_options": {}}, "web_search_options"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"enable_thinking": True}, "enable_thinking"),
+        (
+            {"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True}},
+            "chat_template_kwargs.enable_thinking",
+        ),
+        ({"voice": "ethan", "speaker": "aiden"}, "voice"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"fetch": "any"}, "fetch"),
         ({"mm_processor_kwargs": {"do_resize": False}}, "mm_processor_kwargs.do_resize"),
