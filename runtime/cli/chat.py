@@ -32,6 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.voice and not arguments.out:
         raise InputError("--voice needs --out, the audio file to write")
     text = shared.text_of(arguments)
+    if arguments.text == "-" and not (text or arguments.media):
+        raise InputError("standard input is empty")
     streams = 2 if arguments.out else 1  # a long reply's next Talker run is made beside the one before
     with shared.load_model(arguments, enable_audio_output=bool(arguments.out), max_streams=streams) as omni:
         if arguments.out and not omni.has_talker:

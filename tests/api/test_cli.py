@@ -162,6 +162,12 @@ def test_what_cannot_be_done_as_named_is_refused_before_loading(capsys, monkeypa
     assert problem in capsys.readouterr().err
 
 
+def test_an_empty_pipe_is_not_answered(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(""))
+    assert main(["chat", "-", *MODEL]) == 2
+    assert "standard input is empty" in capsys.readouterr().err
+
+
 def test_speak_writes_the_format_of_the_suffix_and_chat_names_both_cuts(capsys):
     assert main(["speak", "Hi", *MODEL, "--max-audio-seconds", "0.16", "--out", "a.mp3"]) == 0
     with av.open("a.mp3") as file:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from pydantic import BeforeValidator, Field, create_model
@@ -34,7 +35,7 @@ _TALKER_SAMPLING = [name for name in Sampling.model_fields if f"talker_{name}" i
 _THINKER_ONLY = [n for n in Sampling.model_fields if n not in (*_TALKER_SAMPLING, "min_tokens", "max_tokens", "seed")]
 
 
-def _agreed(spellings: dict[str, T | None]) -> T | None:
+def _agreed(spellings: Mapping[str, T | None]) -> T | None:
     """The value of a setting that clients know by several names."""
     given = {param: value for param, value in spellings.items() if value is not None}
     if len(set(given.values())) > 1:
