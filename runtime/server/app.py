@@ -35,7 +35,7 @@ def create_app(omni: Omni, settings: Settings) -> FastAPI:
     middleware = [  # outermost first
         Middleware(CORSMiddleware, settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]),
         Middleware(AccessLogMiddleware, service.metrics),
-        Middleware(AuthMiddleware, settings),
+        Middleware(AuthMiddleware, settings, service.client_secrets),
         Middleware(LimitsMiddleware, settings, service.metrics),
     ]
     app = FastAPI(openapi_url=None, lifespan=lifespan, middleware=middleware, exception_handlers={HTTPException: _pass})

@@ -20,6 +20,7 @@ class Metrics:
         ProcessCollector(registry=self._registry)
         self.requests = self._counter("http_requests", "Requests that have ended", "route", "status")
         self.requests_in_progress = self._gauge("http_requests_in_progress", "Requests and WebSockets being served")
+        self.open_calls = self._gauge("open_calls", "On /v1/realtime")
         self.held_bytes = self._gauge("http_body_bytes", "Of the requests in progress")
         self._first_audio = self._histogram("first_audio_seconds", "From the start of decoding to the first samples")
         self._first_token = self._histogram("first_token_seconds", "From the start of decoding to the first token")

@@ -14,6 +14,7 @@ from starlette.requests import HTTPConnection
 
 from runtime import AUDIO_FORMATS, Event, Events, Limits, Omni, Reply, Segment, Transcript, encode_audio
 from runtime.server.audio_ids import AudioIds
+from runtime.server.client_secrets import ClientSecrets
 from runtime.server.errors import invalid
 from runtime.server.fetching import Fetcher
 from runtime.server.metrics import Metrics
@@ -48,7 +49,10 @@ class Service:
         self.omni, self.settings = omni, settings
         self.metrics = Metrics(omni)
         self.audio_ids = AudioIds()
+        self.client_secrets = ClientSecrets(settings.api_keys)
         self.calls = 0  # open on /v1/realtime
+        self.metrics.open_calls.set_function(lambda: self.calls)
+        self.stopping = asyncio.Event()  # calls then end, each after its reply
         self._quick = _Threads(settings.decode_threads, "omni-decode")
         self._slow = _Threads(settings.decode_threads, "omni-decode-slow")
         self._transcribing = _Threads(settings.transcription_threads, "omni-transcribe")
@@ -106,6 +110,7 @@ class Service:
             question = [{"role": "user", "content": [{"type": "audio", "audio": files["mp3"]}]}]
             self.omni.chat(question, max_tokens=2, max_audio_seconds=0.1)
             self.omni.transcribe(files["wav"], progress=False)
+            self.omni.live().close()  # loads the turn model
 
     def _bounded(self, options: dict[str, Any]) -> dict[str, Any]:
         """A reply's samples are held until it ends."""

@@ -11,6 +11,7 @@ import signal
 import socket
 
 import uvicorn
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from runtime import Omni
 from runtime.server.app import create_app
@@ -36,8 +37,24 @@ def bind(host: str, port: int, settings: Settings, *, unprotected: bool) -> sock
     return listener
 
 
+class _WebSocket(WebSocketsSansIOProtocol):
+    """uvicorn's would be closed as the drain begins. A call closes its own, once its reply is over."""
+
+    def shutdown(self) -> None:
+        if self.close_sent:
+            super().shutdown()
+
+
 class _Server(uvicorn.Server):
-    """uvicorn's server, which also logs its address once it is ready."""
+    """uvicorn's server, which also logs its address once it is ready, and tells calls when it is stopping."""
+
+    def __init__(self, config: uvicorn.Config, stopping: asyncio.Event) -> None:
+        super().__init__(config)
+        self._stopping = stopping
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._stopping.set()
+        await super().shutdown(sockets)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -59,9 +76,11 @@ def serve(omni: Omni, settings: Settings, listener: socket.socket, drain_seconds
     logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
     # Each request takes a socket and one or two descriptors, and the usual soft limit is 1,024.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    app = create_app(omni, settings)
     config = uvicorn.Config(
-        create_app(omni, settings),
+        app,
         http="h11",  # httptools would hold headers of any size, before any key is checked
+        ws=_WebSocket,
         loop="asyncio",
         lifespan="on",
         log_config=None,
@@ -72,7 +91,7 @@ def serve(omni: Omni, settings: Settings, listener: socket.socket, drain_seconds
         ws_max_size=min(settings.max_body_bytes, _MAX_WEBSOCKET_MESSAGE),
         ws_per_message_deflate=False,
     )
-    server = _Server(config)
+    server = _Server(config, app.state.service.stopping)
     # Having drained, uvicorn raises the signal again, which would kill the process before the model is closed.
     signal.signal(signal.SIGTERM, server.handle_exit)
     server.run([listener])

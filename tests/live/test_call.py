@@ -20,6 +20,7 @@ from runtime import (
     TurnTranscribed,
 )
 from runtime.features.live.answer import text_heard
+from runtime.features.live.camera import read_frame
 from runtime.features.live.conversation import Said
 from tests.api.script import frames
 from tests.live.calling import SHORT, Loudness, assert_as_chat, idle, only, quiet, say, spoken, until, voice
@@ -237,3 +238,36 @@ def test_misuse_is_refused_and_changes_nothing(omni, misuse, problem):
         with pytest.raises(InputError, match=problem):
             misuse(call)
         assert (call.settings, call._conversation.version, call.events.poll()) == (*before, None)
+
+
+def test_a_typed_question_sees_the_newest_frame(omni):
+    old, new = media.picture(64, 96, 1), media.picture(64, 96, 2)
+    with omni.live(**SHORT) as call:
+        call.push_frame(old)
+        call.push_audio(quiet(0.1))
+        for _ in range(2):  # the first comes too soon after the old one to be decoded
+            call.push_frame(new)
+        seen = call._camera.at(1600).pixels.numpy()
+        call.add({"role": "user", "content": "What is this?"})
+        call.push_frame(None)
+        call.add(unseen := {"role": "user", "content": "Well?"})
+        call.respond()
+        reply = until(call)[-1]
+    assert np.array_equal(seen, read_frame(omni.config, new, call.settings.inputs).pixels)
+    question = {
+        "role": "user",
+        "content": [{"type": "image", "image": seen}, {"type": "text", "text": "What is this?"}],
+    }
+    assert_as_chat(reply, omni.chat([question, unseen], **SHORT))
+
+
+@pytest.mark.parametrize("rate", [8000, 44_100])
+def test_resampling_holds_back_no_turn_and_keeps_the_sound(omni, rate):
+    tone = np.sin(2 * np.pi * 440 * np.arange(rate) / rate, dtype=np.float32)
+    with omni.live(sample_rate=rate, **SHORT) as call:
+        for piece in np.split(tone, 50):
+            call.push_audio(piece)
+        assert call._turn_detector.heard >= 16_000 - 40
+        call.commit()
+        heard = until(call, TurnCommitted)[-1].samples
+    np.testing.assert_allclose(heard[99:-99], np.sin(2 * np.pi * 440 * np.arange(16_000) / 16_000)[99:-99], atol=2e-3)

@@ -3,6 +3,7 @@
 import base64
 import json
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -15,9 +16,12 @@ from websockets.sync.client import connect
 
 from bench.support import media
 from bench.support.waiting import eventually
+from runtime._core import Ending
 from runtime.encoding import pcm16
+from runtime.features.output_processor import REASONS
 from runtime.inputs.containers import audio_chunks
 from runtime.inputs.options import ItemOptions
+from runtime.server.client_secrets import ClientSecrets
 from runtime.server.realtime import audio_codec
 from tests.api.script import frames
 from tests.live.calling import KEY, MAX_CALLS, Loudness, idle, quiet, spoken, voice
@@ -163,7 +167,10 @@ def test_g711(url, omni, form, name):
     def expanded(data):
         return np.concatenate([samples for _, samples in audio_chunks(data, ItemOptions(format=name), 0.0)])
 
-    encoder, tone = audio_codec.Encoder(form), 0.5 * np.sin(np.arange(24_000, dtype=np.float32) / 10)
+    encoder, tone = (
+        audio_codec.Encoder(audio_codec.Format(type=form)),
+        0.5 * np.sin(np.arange(24_000, dtype=np.float32) / 10),
+    )
     line = base64.b64decode(encoder.push(tone)) + base64.b64decode(encoder.finish())
     np.testing.assert_allclose(expanded(line)[99:-99], tone[::3][99:-99], atol=0.02)
 
@@ -203,7 +210,7 @@ def test_bad_events_get_an_error_and_the_call_goes_on(url, tmp_path):
         ({"type": "input_image_buffer.append", "image": "AAAA"}, "invalid_value", "not a picture"),
         ({"type": "input_audio_buffer.commit"}, "input_audio_buffer_commit_empty", "no speech"),
         ({"type": "response.cancel"}, "response_cancel_not_active", "no such response"),
-        ({"type": "response.create", "response": {"conversation": "none"}}, "invalid_value", "conversation"),
+        ({"type": "response.create", "response": {"conversation": "other"}}, "invalid_value", "conversation"),
         ({"type": "conversation.item.retrieve", "item_id": "x"}, "item_retrieve_invalid_item_id", "'x'"),
         (update | {"session": {"audio": {"output": {"voice": "nobody"}}}}, "invalid_value", "unknown voice"),
         (update | {"session": {"audio": {"output": {"speed": 1.5}}}}, "invalid_value", "speed"),
@@ -242,3 +249,114 @@ def test_keys_origins_and_the_limit_on_calls(url):
     with ExitStack() as stack:
         eventually(lambda: status(stack, **keyed) == 101)
     assert httpx.get(url, trust_env=False).headers["content-type"].startswith("text/html")
+
+
+def said(text):
+    return {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+
+
+def test_a_response_outside_the_conversation(url, omni):
+    def reply_to(*texts):
+        return omni.chat([{"role": "user", "content": text} for text in texts], **SHORT)
+
+    with calling(url, **SHORT) as client:
+        for name in ("kept", "other"):
+            client.connection.conversation.item.create(item=said(name) | {"id": name})
+            client.until("conversation.item.done")
+        aside = client.respond(conversation="none", input=[{"type": "item_reference", "id": "kept"}, said("aside")])
+        for bad in ({"type": "item_reference", "id": "nothing"}, said("long " * 1000)):
+            client.connection.response.create(response={"input": [bad]})
+            refusal = client.until("error" if "id" in bad else "response.done")[-1]
+            assert "id" in bad or refusal.response.status == "failed"
+        plain = client.respond()
+    assert not [event for event in aside if event.type.startswith("conversation")]
+    for events, expected in ((aside, reply_to("kept", "aside")), (plain, reply_to("kept", "other"))):
+        assert "".join(joined(events, "output_audio_transcript")) == expected.text
+        assert events[-1].response.usage.input_tokens == expected.usage.prompt_tokens
+
+
+def test_a_transcription_session(url, script, monkeypatch):
+    monkeypatch.setattr("runtime.features.transcribe.splitter.VoiceDetector", Loudness)
+    monkeypatch.setattr("runtime.features.live.replies.Replies.prepare", None)  # no reply is even begun
+    script.write("Hello")
+    with calling(url, type="transcription", audio={"input": {"transcription": {"languages": ["en"]}}}) as client:
+        assert client.seen[-1].session.type == "transcription"
+        for seed in range(2):
+            client.say(0.5, seed)
+            assert client.until("conversation.item.input_audio_transcription.completed")[-1].transcript == "Hello"
+        client.connection.response.create()
+        assert "only transcribes" in client.until("error")[-1].error.message
+
+
+def test_pcm_at_16_khz(url, omni):
+    form, samples = {"format": {"type": "audio/pcm", "rate": 16_000}}, np.frombuffer(pcm16(voice(1)), np.int16)
+    with calling(url, **SHORT) as client:
+        socket = client.connection._connection  # the package's types know only 24 kHz
+        socket.send(json.dumps({"type": "session.update", "session": {"audio": {"input": MANUAL["input"] | form}}}))
+        assert json.loads(socket.recv(60))["session"]["audio"]["input"]["format"]["rate"] == 16_000
+        client.connection.input_audio_buffer.append(audio=encoded(samples))
+        client.connection.input_audio_buffer.commit()
+        socket.send(json.dumps({"type": "response.create", "response": {"audio": {"output": form}}}))
+        audio = b""
+        while (event := json.loads(socket.recv(60)))["type"] != "response.done":
+            audio += base64.b64decode(event["delta"]) if event["type"] == "response.output_audio.delta" else b""
+    expected = omni.chat([spoken(samples)], **SHORT)
+    assert event["response"]["output"][0]["content"][0]["transcript"] == expected.text
+    assert len(audio) // 2 == -(-len(expected.audio) * 2 // 3)
+
+
+def test_a_long_silence_prompts_a_reply(url):
+    detection = {"type": "server_vad", "idle_timeout_ms": 5000}
+    with calling(url, audio={"input": {"turn_detection": detection}}, output_modalities=["text"], **SHORT) as client:
+        for start in (0, 5000):
+            client.say(0, then_quiet=5.01)
+            timeout, committed, *_, done = client.until("response.done")
+            assert (timeout.type, timeout.item_id) == ("input_audio_buffer.timeout_triggered", committed.item_id)
+            assert timeout.audio_start_ms == pytest.approx(start, abs=20)
+            assert timeout.audio_end_ms - timeout.audio_start_ms == pytest.approx(5000, abs=20)
+            assert done.response.output
+
+
+def test_speech_that_reaches_its_cap_is_not_called_complete(url, script, monkeypatch):
+    monkeypatch.setitem(REASONS, Ending.AUDIO_LENGTH, "speech_cap")  # as if the Talker had run on
+    script.write("Hi")
+    with calling(url, **frames(2)) as client:
+        done = client.respond()[-1].response
+    assert (done.status, done.text_finish_reason, done.audio_finish_reason) == ("incomplete", "stop", "speech_cap")
+
+
+def test_a_client_secret_opens_calls_and_nothing_else_until_it_expires(url, monkeypatch):
+    def opened(secret):
+        protocols = ["realtime", f"openai-insecure-api-key.{secret}"]
+        try:
+            with connect(f"{url.replace('http', 'ws')}/v1/realtime", proxy=None, subprotocols=protocols) as socket:
+                return json.loads(socket.recv(60))["session"]["instructions"]
+        except InvalidStatus as refusal:
+            return json.loads(refusal.response.body)["error"]["code"]
+
+    api = openai.OpenAI(api_key=KEY, base_url=f"{url}/v1", max_retries=0)
+    create, session = api.realtime.client_secrets.create, {"type": "realtime", "instructions": "Be brief."}
+    secret = create(session=session, expires_after={"anchor": "created_at", "seconds": 10})
+    assert opened(secret.value) == secret.session.instructions == "Be brief."
+    assert ClientSecrets([KEY]).read(secret.value).session == session  # as on another replica
+    assert ClientSecrets(["sk-other"]).read(secret.value) is None
+    assert opened(secret.value[:-2]) == "invalid_api_key"
+    browser = api.with_options(api_key=secret.value)
+    for forbidden in (browser.models.list, browser.realtime.client_secrets.create):
+        with pytest.raises(openai.AuthenticationError):
+            forbidden()
+    tools = [{"type": "function", "name": "f", "description": np.random.default_rng(0).bytes(6000).hex()}]
+    for bad in ({"audio": {"output": {"voice": "nobody"}}}, {"tools": tools, "tool_choice": "none"}):
+        with pytest.raises(openai.BadRequestError):
+            create(session=session | bad)
+    monkeypatch.setattr("runtime.server.client_secrets.time", SimpleNamespace(time=lambda: secret.expires_at))
+    assert opened(secret.value) == "client_secret_expired"
+
+
+def test_errors_are_logged_once_and_without_what_was_said(url, caplog):
+    with calling(url) as client:
+        for _ in range(2):
+            client.connection._connection.send(json.dumps({"type": "my secret"}))
+            client.until("error")
+    logged = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert logged == ["127.0.0.1 /v1/realtime error 400 invalid_value"]

@@ -118,6 +118,7 @@ class Answer:
     def close(self) -> None:
         self._settled.set()
         self._events.close()
+        self._deliver = lambda *_: None  # its owner keeps it while it plays, which would make a cycle
 
     def _expire(self) -> None:
         if not self._settled.wait(HOLD_SECONDS):

@@ -46,7 +46,7 @@ class Call:
         self._engine = engine
         self._lock = threading.RLock()
         self._mel = LogMel(engine.config.audio, torch.device("cpu"))
-        self._turn_detector = TurnDetector(self.settings.sample_rate)
+        self._turn_detector = TurnDetector()
         self._camera = Camera()
         self._conversation = Conversation(engine.config, tokenizer, engine.context, self.events.post)
         self._speculative_prefill = SpeculativePrefill(engine, self._conversation)
@@ -82,7 +82,7 @@ class Call:
             self._turn_detector.silence_limit = new.silence_limit(with_turn_model=model is not None)
             if (new.sample_rate, new.detect_turns) != (old.sample_rate, old.detect_turns):
                 self.clear()
-                self._turn_detector.change_rate(new.sample_rate)
+                self._turn_detector.change_input(new)
 
     @delaying_exit()
     def push_audio(self, samples: object) -> None:
@@ -211,7 +211,6 @@ class Call:
             self._transcripts.close()
             self._conversation.clear()
             self._camera.clear()
-            self.events.take()
 
     def __enter__(self) -> Self:
         return self

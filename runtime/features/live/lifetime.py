@@ -24,6 +24,11 @@ class CallEvents(EventQueue[CallEvent]):
         self._owner = owner
         engine.watch(self._engine_stopped)
 
+    def post(self, *events: CallEvent | BaseException) -> None:
+        super().post(*events)
+        if self.closed:  # nobody will read them, and an error's traceback leads back to this queue
+            self.withdraw(lambda _: True)
+
     def _engine_stopped(self, cause: BaseException) -> None:
         self.post(EngineError(f"the engine has stopped: {cause}"))
 

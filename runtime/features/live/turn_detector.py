@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from runtime.features.live.resampling import LowDelayResampler
 from runtime.features.live.settings import CallSettings
 from runtime.features.voice_activity import SAMPLE_RATE, WINDOW, VoiceDetector
 from runtime.inputs.audio import Resampler, Samples
@@ -34,12 +35,12 @@ class TurnDetector:
     A pause's audio is held back until speech resumes, so a turn is cut at the same sample however long the wait is.
     """
 
-    def __init__(self, rate: int) -> None:
+    def __init__(self) -> None:
         self.position = 0  # of the next sample that it will give or pass over
         self.last_voiced = 0  # the position at which speech was last heard in a turn
         self._first_voiced = 0
         self.silence_limit = 0.0  # the seconds of silence that end a turn
-        self._resampler = Resampler(rate, SAMPLE_RATE)
+        self._resampler: Resampler | LowDelayResampler = Resampler(SAMPLE_RATE, SAMPLE_RATE)
         self._held: Samples = np.zeros(0, np.float32)
         self._judged = 0  # of those samples, the detector has seen so many
         self.reset()
@@ -63,9 +64,11 @@ class TurnDetector:
         self._judged = 0
         self._run = 0  # windows in a row of speech between turns, or of silence in one
 
-    def change_rate(self, rate: int) -> None:
+    def change_input(self, settings: CallSettings) -> None:
+        """Turns that the caller ends are resampled exactly as `chat` would. Finding their ends cannot wait for that."""
         self.reset()
-        self._resampler = Resampler(rate, SAMPLE_RATE)
+        kind = LowDelayResampler if settings.detect_turns and settings.sample_rate != SAMPLE_RATE else Resampler
+        self._resampler = kind(settings.sample_rate, SAMPLE_RATE)
 
     def end_turn(self) -> None:
         """The pause so far is taken for the turn's end."""

@@ -1,4 +1,4 @@
-"""The protocol's three forms of audio."""
+"""The protocol's forms of audio."""
 
 from __future__ import annotations
 
@@ -13,13 +13,21 @@ from numpy.typing import NDArray
 
 from runtime import Resampler, encode_audio
 from runtime.server.errors import invalid
+from runtime.server.json_sse import Fields
 
-SAMPLE_RATE = 24_000  # of the protocol's PCM, and of the model's speech
+SAMPLE_RATE = 24_000  # of the protocol's PCM by default, and of the model's speech
 _LAWS = {"audio/pcmu": "pcm_mulaw", "audio/pcma": "pcm_alaw"}
 
 
-def rate_of(form: str) -> int:
-    return 8000 if form in _LAWS else SAMPLE_RATE
+class Format(Fields):
+    """PCM at 24 or 16 kHz, or G.711."""
+
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: Literal[16000, 24000] | None = None
+
+    @property
+    def sample_rate(self) -> int:
+        return 8000 if self.type in _LAWS else self.rate or SAMPLE_RATE
 
 
 def from_base64(text: str, param: str) -> bytes:
@@ -29,10 +37,10 @@ def from_base64(text: str, param: str) -> bytes:
         raise invalid(param, "is not base64") from None
 
 
-def decode(text: str, form: str, param: str) -> NDArray[np.int16]:
+def decode(text: str, form: Format, param: str) -> NDArray[np.int16]:
     data = from_base64(text, param)
-    if form in _LAWS:
-        return _expansion(_LAWS[form])[np.frombuffer(data, np.uint8)]
+    if form.type in _LAWS:
+        return _expansion(_LAWS[form.type])[np.frombuffer(data, np.uint8)]
     if len(data) % 2:
         raise invalid(param, "has an odd number of bytes, and a sample of PCM has two")
     return np.frombuffer(data, "<i2")
@@ -41,8 +49,8 @@ def decode(text: str, form: str, param: str) -> NDArray[np.int16]:
 class Encoder:
     """Turns one reply's speech into base64 in the session's output format."""
 
-    def __init__(self, form: str) -> None:
-        self._law, self._resampler = _LAWS.get(form), Resampler(SAMPLE_RATE, rate_of(form))
+    def __init__(self, form: Format) -> None:
+        self._law, self._resampler = _LAWS.get(form.type), Resampler(SAMPLE_RATE, form.sample_rate)
 
     def push(self, samples: NDArray[np.float32]) -> str:
         return self._text(self._resampler.push(samples))

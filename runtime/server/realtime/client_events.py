@@ -32,13 +32,13 @@ class _Part(Fields):
         """The one that the model gets. A client that restores a history has only the words of its audio."""
         return "transcript" if self.type == "input_audio" and self.audio is None else _HOLDS.get(self.type, "text")
 
-    def content(self, form: str, param: str) -> Json:
+    def content(self, form: audio_codec.Format, param: str) -> Json:
         if (value := getattr(self, field := self.field)) is None:
             raise invalid(param, f"{self.type} needs {_HOLDS.get(self.type, 'text')}")
         if field == "audio":
             return {
                 "type": "audio",
-                "audio": (audio_codec.decode(value, form, f"{param}.audio"), audio_codec.rate_of(form)),
+                "audio": (audio_codec.decode(value, form, f"{param}.audio"), form.sample_rate),
             }
         return {"type": "image", "image": value} if field == "image_url" else {"type": "text", "text": value}
 
@@ -57,7 +57,7 @@ class Item(Fields):
     arguments: str | None = None
     output: str | None = None
 
-    def message(self, form: str) -> Json:
+    def message(self, form: audio_codec.Format) -> Json:
         for name in _NEEDS[self.type]:
             if getattr(self, name) is None:
                 raise invalid(f"item.{name}", f"a {self.type} needs it")
@@ -129,11 +129,19 @@ class _ResponseAudio(Fields):
     output: Json = Field({})
 
 
+class Reference(Fields):
+    """An item of the conversation, among a response's own input."""
+
+    type: Literal["item_reference"]
+    id: Id
+
+
 class _Response(Sampling, SpeechSampling):
     """Settings that hold for one response alone."""
 
     metadata: dict[str, str] | None = None
-    conversation: Literal["auto"] = "auto"
+    conversation: Literal["auto", "none"] = "auto"
+    input: list[Annotated[Item | Reference, Field(discriminator="type")]] | None = Field(default=None, max_length=1024)
 
     # These replace the session's, and are checked as its own are.
     audio: _ResponseAudio | None = None
@@ -146,7 +154,12 @@ class _Response(Sampling, SpeechSampling):
     reasoning: Any = None
 
     def changes(self) -> Json:
-        return self.model_dump(exclude_none=True, exclude={"metadata", "conversation"})
+        return self.model_dump(exclude_none=True, exclude={"metadata", "conversation", "input"})
+
+    def history(self, form: audio_codec.Format) -> list[Json | str] | None:
+        if self.input is None:
+            return None
+        return [item.id if isinstance(item, Reference) else item.message(form) for item in self.input]
 
 
 class ResponseCreate(Bare):

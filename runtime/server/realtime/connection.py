@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
+import logging
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic_core import to_json
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from starlette.websockets import WebSocket
 
 import runtime
 from runtime import Call, CallEvent, EngineError
@@ -18,18 +16,25 @@ from runtime.server.json_sse import Json, parse_json, token_usage
 from runtime.server.realtime import audio_codec
 from runtime.server.realtime import client_events as client
 from runtime.server.realtime.items import Items
-from runtime.server.realtime.response import AUDIO_DELTA, Response
+from runtime.server.realtime.outbox import Outbox, new_id
+from runtime.server.realtime.response import Response
 from runtime.server.realtime.session import Session
 from runtime.server.service import Service
 
 T = TypeVar("T")
 
-_BACKLOG = 1024  # unsent events at which the client's own are no longer read
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
+_INTERNAL_ERROR, _RESTARTING = 1011, 1012  # a WebSocket's closing codes
+
+logger = logging.getLogger(__name__)
 
 
-def _item_id() -> str:
-    return f"item_{secrets.token_hex(12)}"
+class _Asked(NamedTuple):
+    """What a response is made with, and where its items go."""
+
+    session: Session
+    metadata: Json | None
+    items: Items
 
 
 class Connection:
@@ -37,35 +42,28 @@ class Connection:
 
     def __init__(self, websocket: WebSocket, service: Service, session: Session, call: Call) -> None:
         self._websocket, self._service, self._session, self._call = websocket, service, session, call
-        self._outgoing: asyncio.Queue[Json] = asyncio.Queue()
+        self._outbox = Outbox(websocket)
+        self._send = self._outbox.send
         self._items = Items(self._send)
         self._response: Response | None = None
-        self._cancelled = ""  # the last response that was
-        self._asked: dict[str, tuple[Session, Json | None]] = {}  # by the reply's id, until it starts
-
-    @classmethod
-    async def open(cls, websocket: WebSocket, service: Service) -> Self:
-        session = Session.model_validate(
-            {
-                "id": f"sess_{secrets.token_hex(12)}",
-                "model": service.settings.model_name,
-                "output_modalities": ["audio" if service.omni.voices else "text"],
-                "audio": {"input": {"turn_detection": {}}},
-            }
-        )
-        call = await asyncio.to_thread(service.omni.live, **session.settings(service), **service.input_options())
-        return cls(websocket, service, session, call)
+        self._asked: dict[str, _Asked] = {}  # by the reply's id, until it starts
+        self._logged: set[str] = set()  # error codes
+        self._drained = asyncio.Event()  # set whenever the call's events have been read
+        self._failed = asyncio.Event()  # the engine has
 
     async def run(self, protocol: str | None) -> None:
+        """Until the client leaves, the engine fails, or the server stops."""
         loop, descriptor = asyncio.get_running_loop(), self._call.events.fileno()
-        loop.add_reader(descriptor, self._drain)
         try:
             await self._websocket.accept(protocol)
             self._send("session.created", session=self._session.as_json())
-            async with asyncio.TaskGroup() as tasks:
-                writer = tasks.create_task(self._write())
-                await self._read()
-                writer.cancel()
+            loop.add_reader(descriptor, self._drain)
+            async with asyncio.TaskGroup() as group:
+                jobs = self._outbox.write(), self._read(), self._close_when_failed(), self._close_when_stopping()
+                tasks = [group.create_task(job) for job in jobs]
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in tasks:
+                    task.cancel()
         finally:
             loop.remove_reader(descriptor)
             loop.run_in_executor(None, self._call.close)
@@ -77,26 +75,33 @@ class Connection:
                 event = await parse_json(message.get("bytes") or (message.get("text") or "").encode(), "event")
                 await self._handle(event)
             except Exception as error:  # noqa: BLE001 (the client is told, and the call goes on)
-                named = event.get("event_id") if isinstance(event, dict) else None
-                about = {"event_id": named if isinstance(named, str) else None}
-                self._send("error", error=as_api_error(error).body()["error"] | about)
-                if isinstance(error, EngineError):
-                    await self._outgoing.join()
-                    return await self._websocket.close(1011)
-            if self._outgoing.qsize() > _BACKLOG:
-                await self._outgoing.join()
-        return None
+                self._send_error(error, event.get("event_id") if isinstance(event, dict) else None)
+            await self._outbox.wait_for_room()
 
-    async def _write(self) -> None:
-        while True:
-            event = await self._outgoing.get()
-            if not (event["type"] == AUDIO_DELTA and event["response_id"] == self._cancelled):
-                with suppress(WebSocketDisconnect, RuntimeError):  # the reader learns of it too
-                    await self._websocket.send_text(to_json(event).decode())
-            self._outgoing.task_done()
+    async def _close_when_failed(self) -> None:
+        await self._failed.wait()
+        await self._outbox.close(_INTERNAL_ERROR, "the engine has failed")
 
-    def _send(self, kind: str, /, **fields: object) -> None:
-        self._outgoing.put_nowait({"type": kind, "event_id": f"event_{secrets.token_hex(12)}", **fields})
+    async def _close_when_stopping(self) -> None:
+        await self._service.stopping.wait()
+        self._drain()
+        while self._response:
+            self._drained.clear()
+            await self._drained.wait()
+        await self._outbox.close(_RESTARTING, "the server is stopping")
+
+    def _send_error(self, error: Exception, event_id: object = None) -> None:
+        about = {"event_id": event_id if isinstance(event_id, str) else None}
+        self._send("error", error=self._logged_error(error).body()["error"] | about)
+
+    def _logged_error(self, error: Exception) -> ApiError:
+        """Each code once a call, and never the message, which may quote the user."""
+        told = as_api_error(error)
+        if told.code not in self._logged:
+            self._logged.add(told.code)
+            address = self._websocket.client.host if self._websocket.client else "-"
+            logger.warning("%s /v1/realtime error %d %s", address, told.status, told.code)
+        return told
 
     async def _do(self, method: Callable[..., T], /, *arguments: Any, **named: Any) -> T:
         """What the call has told by the end goes out before this event's acknowledgement."""
@@ -108,8 +113,10 @@ class Connection:
     async def _handle(self, event: object) -> None:
         call, items = self._call, self._items
         match event.get("type") if isinstance(event, dict) else None:
+            case "input_audio_buffer.append" if self._service.stopping.is_set():
+                pass  # a new turn would cut off the last reply, and get no answer
             case "input_audio_buffer.append":
-                form = self._session.audio.input.format.type
+                form = self._session.audio.input.format
                 await self._do(
                     call.push_audio, audio_codec.decode(client.AudioAppend.model_validate(event).audio, form, "audio")
                 )
@@ -150,12 +157,14 @@ class Connection:
                 named = client.ResponseCancel.model_validate(event).response_id
                 if not (self._response and named in (None, self._response.id) and await self._do(call.interrupt)):
                     raise ApiError(400, "there is no such response in progress", "response_cancel_not_active")
+            case "ping":
+                self._send("pong")
             case kind:
                 raise invalid("type", f"{kind!r:.80} is not an event that this server takes")
 
     async def _create_item(self, event: client.ItemCreate) -> None:
-        item, name = event.item, event.item.id or _item_id()
-        message, inputs = item.message(self._session.audio.input.format.type), self._service.input_options()
+        item, name = event.item, event.item.id or new_id("item")
+        message, inputs = item.message(self._session.audio.input.format), self._service.input_options()
         await self._do(self._call.add, message, name=name, after=event.previous_item_id, **inputs)
         shown = item.as_json() | {"id": name}
         self._items.add(shown, event.previous_item_id)
@@ -164,18 +173,29 @@ class Connection:
     async def _create_response(self, event: client.ResponseCreate) -> None:
         if self._call.replying:
             raise ApiError(400, "a response is in progress", "conversation_already_has_active_response")
-        session, name = self._session.changed(event.response.changes()), _item_id()
-        self._asked[name] = session, event.response.metadata
+        if self._service.stopping.is_set():
+            raise ApiError(503, "the server is stopping", "server_stopping")
+        asked, name = event.response, new_id("item")
+        session = self._session.changed(asked.changes())
+        options = session.settings(self._service)
+        if (history := asked.history(session.audio.input.format)) is not None:
+            options |= self._service.input_options()
+        remember = asked.conversation == "auto"
+        self._asked[name] = _Asked(session, asked.metadata, self._items if remember else Items(lambda *_, **__: None))
         try:
-            await self._do(self._call.respond, name=name, **session.settings(self._service))
+            await self._do(self._call.respond, name=name, history=history, remember=remember, **options)
         finally:
             del self._asked[name]
 
     def _drain(self) -> None:
-        while event := self._call.events.poll():
-            if self._response and self._answer(self._response, event):
-                continue
-            self._tell(event)
+        try:
+            while event := self._call.events.poll():
+                if not (self._response and self._answer(self._response, event)):
+                    self._tell(event)
+        except EngineError as error:
+            self._send_error(error)
+            self._failed.set()
+        self._drained.set()
 
     def _answer(self, response: Response, event: CallEvent) -> bool:
         """Whether the event is this response's."""
@@ -187,10 +207,10 @@ class Connection:
                 self._service.metrics.observe(event)
                 response.finish(event)
             case runtime.Interrupted():
-                self._cancelled = response.id
+                self._outbox.cancelled = response.id
                 response.cancel(event)
             case runtime.Failed(response.item_id, error):
-                response.fail(as_api_error(error))
+                response.fail(self._logged_error(error))
             case _:
                 return False
         self._response = None
@@ -200,23 +220,31 @@ class Connection:
         match event:
             case runtime.SpeechStarted(name, seconds):
                 self._send("input_audio_buffer.speech_started", item_id=name, audio_start_ms=round(1000 * seconds))
-            case runtime.SpeechStopped(name, seconds):
-                self._send("input_audio_buffer.speech_stopped", item_id=name, audio_end_ms=round(1000 * seconds))
+            case runtime.SpeechStopped(name, seconds, last_word):
+                times = {"audio_end_ms": round(1000 * seconds), "last_word_ms": round(1000 * last_word)}
+                self._send("input_audio_buffer.speech_stopped", item_id=name, **times)
+            case runtime.IdleTimeout(name, start, end):
+                times = {"audio_start_ms": round(1000 * start), "audio_end_ms": round(1000 * end)}
+                self._send("input_audio_buffer.timeout_triggered", item_id=name, **times)
             case runtime.TurnCommitted(name):
                 self._send("input_audio_buffer.committed", item_id=name, previous_item_id=self._items.last)
+                if self._session.type == "transcription":
+                    self._items.forget_all()
                 turn = {"id": name, "type": "message", "role": "user", "content": [{"type": "input_audio"}]}
                 self._items.add(shown := client.Item.model_validate(turn).as_json())
                 self._items.finish(shown)
             case runtime.ReplyStarted(name):
-                session, metadata = self._asked.get(name, (self._session, None))
-                self._response = Response(event, session, metadata, self._items, self._send)
+                asked = self._asked.get(name, _Asked(self._session, None, self._items))
+                self._response = Response(event, *asked, self._send)
             case runtime.TurnTranscribed(name, transcript):
                 self._service.metrics.count(transcript.usage)
                 self._items.set_transcript(name, transcript.text)
                 place, usage = {"item_id": name, "content_index": 0}, token_usage(transcript.usage) | {"type": "tokens"}
                 self._send(f"{_TRANSCRIPTION}.completed", **place, transcript=transcript.text, usage=usage)
             case runtime.Failed(name, error):
-                self._send(f"{_TRANSCRIPTION}.failed", item_id=name, content_index=0, **as_api_error(error).body())
+                self._send(
+                    f"{_TRANSCRIPTION}.failed", item_id=name, content_index=0, **self._logged_error(error).body()
+                )
             case runtime.Trimmed(names):
                 for name in names:
                     self._items.delete(name)

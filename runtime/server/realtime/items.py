@@ -54,6 +54,11 @@ class Items:
             self._order.remove(name)
             self._send("conversation.item.deleted", item_id=name)
 
+    def forget_all(self) -> None:
+        """For a session that has no context to bound them."""
+        self._order.clear()
+        self._items.clear()
+
     def _tell(self, kind: str, item: Json) -> None:
         place = self._order.index(item["id"])
         self._send(kind, previous_item_id=self._order[place - 1] if place else None, item=item)

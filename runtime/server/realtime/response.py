@@ -9,9 +9,8 @@ from runtime.server.errors import ApiError
 from runtime.server.json_sse import Json, token_usage
 from runtime.server.realtime import audio_codec
 from runtime.server.realtime.items import Items, Send
+from runtime.server.realtime.outbox import AUDIO_DELTA
 from runtime.server.realtime.session import Session
-
-AUDIO_DELTA = "response.output_audio.delta"
 
 
 class Response:
@@ -22,7 +21,7 @@ class Response:
     ) -> None:
         self.id, self.item_id = started.id.replace("item", "resp", 1), started.id
         self._head_start, self._speaks, self._items, self._send = started.head_start, session.speaks, items, send
-        self._encoder = audio_codec.Encoder(session.audio.output.format.type)
+        self._encoder = audio_codec.Encoder(session.audio.output.format)
         self._output: list[Json] = []
         self._texts: list[str] = []
         self._place: Json = {}  # of the message's one part, once it has begun
@@ -60,10 +59,12 @@ class Response:
             "input_token_details": details,
             "output_token_details": {"text_tokens": used.completion_tokens},
         }
-        cut = reply.finish_reason in ("length", "audio_length")
+        cut = reply.text_finish_reason == "length" or reply.audio_finish_reason not in ("stop", None)
         self._end(
             {"type": "incomplete", "reason": "max_output_tokens"} if cut else {"type": "completed"},
             usage=usage,
+            text_finish_reason=reply.text_finish_reason,
+            audio_finish_reason=reply.audio_finish_reason,
             timings=asdict(reply.timings) | {"head_start": self._head_start},
         )
 

@@ -7,21 +7,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from runtime.server.json_sse import Fields, Json
-from runtime.server.realtime.audio_codec import rate_of
+from runtime.server.realtime.audio_codec import Format
+from runtime.server.realtime.outbox import new_id
 from runtime.server.routes.chat_request import Sampling, SpeechSampling
 from runtime.server.service import Service
 from runtime.server.voices import VoiceName, choose_voice
 
 _EXTRAS = {*Sampling.model_fields, *SpeechSampling.model_fields}  # as in chat completions
-_EAGERNESS_MS = {"low": 1000, "medium": 500, "auto": 500, "high": 300}
 _NESTED = ("audio", "input", "output")  # an update keeps what it leaves out of these, and replaces anything else whole
-
-
-class _Format(Fields):
-    """PCM at 24 kHz, or G.711."""
-
-    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
-    rate: Literal[24000] | None = None
 
 
 class _Detection(Fields):
@@ -34,24 +27,36 @@ class _Detection(Fields):
     eagerness: Literal["low", "medium", "high", "auto"] | None = None
     create_response: bool = True
     interrupt_response: bool = True
+    idle_timeout_ms: int | None = Field(default=None, ge=100, le=3_600_000)
+
+    def ending(self) -> Json:
+        if self.type == "server_vad":
+            return {"silence_seconds": self.silence_duration_ms / 1000, "eagerness": None}
+        return {"silence_seconds": None, "eagerness": "medium" if self.eagerness in (None, "auto") else self.eagerness}
 
 
 class _Transcription(Fields):
     """Asks for a transcript of each of the user's turns."""
 
     language: str | None = None
+    languages: list[str] | None = None
     # Hints, which are not used.
     model: str | None = None
     prompt: str | None = None
     delay: str | None = None
     keywords: list[str] | None = None
-    languages: list[str] | None = None
+
+    @property
+    def sole_language(self) -> str | None:
+        if self.languages and len(self.languages) == 1:
+            return self.language or self.languages[0]
+        return self.language or None
 
 
 class _Input(Fields):
     """The client's audio."""
 
-    format: _Format = _Format(rate=24000)
+    format: Format = Format(rate=24000)
     turn_detection: _Detection | None = None
     transcription: _Transcription | None = None
     noise_reduction: Json | None = None  # not used
@@ -60,7 +65,7 @@ class _Input(Fields):
 class _Output(Fields):
     """The model's speech."""
 
-    format: _Format = _Format(rate=24000)
+    format: Format = Format(rate=24000)
     voice: VoiceName | None = None
     speed: float = Field(default=1.0, ge=1, le=1)
 
@@ -91,7 +96,7 @@ class _Retention(Fields):
 class Session(Sampling, SpeechSampling):
     """A realtime session's settings. `changed` applies an update, and `settings` gives `Omni.live`'s keywords."""
 
-    type: Literal["realtime"] = "realtime"
+    type: Literal["realtime", "transcription"] = "realtime"
     instructions: str = ""
     output_modalities: list[Literal["text", "audio"]] = Field(["audio"], min_length=1)
     audio: _Audio = _Audio()
@@ -106,10 +111,21 @@ class Session(Sampling, SpeechSampling):
 
     # These never change a reply.
     id: str = ""
-    object: Literal["realtime.session"] = "realtime.session"
+    object: Literal["realtime.session", "realtime.transcription_session"] = "realtime.session"
     model: str = ""
     tracing: Json | Literal["auto"] | None = None
     reasoning: Json | None = None
+
+    @classmethod
+    def opening(cls, service: Service) -> Session:
+        return cls.model_validate(
+            {
+                "id": new_id("sess"),
+                "model": service.settings.model_name,
+                "output_modalities": ["audio" if service.omni.voices else "text"],
+                "audio": {"input": {"turn_detection": {}}},
+            }
+        )
 
     @property
     def speaks(self) -> bool:
@@ -118,15 +134,17 @@ class Session(Sampling, SpeechSampling):
     def as_json(self) -> Json:
         shown = self.model_dump(exclude_none=True)
         shown["audio"]["input"] = dict.fromkeys(_Input.model_fields) | shown["audio"]["input"]
-        return shown
+        if self.type == "realtime":
+            return shown
+        audio = {"input": shown["audio"]["input"]}
+        return {"id": self.id, "type": self.type, "object": "realtime.transcription_session", "audio": audio}
 
     def changed(self, update: Json) -> Session:
-        return Session.model_validate(_merged(self.as_json(), update))
+        return Session.model_validate(_merged(self.model_dump(exclude_none=True), update))
 
     def settings(self, service: Service) -> dict[str, Any]:
         heard, most = self.audio.input, service.settings.max_audio_seconds
         detection = heard.turn_detection or _Detection()
-        silence = _EAGERNESS_MS[detection.eagerness] if detection.eagerness else detection.silence_duration_ms
         tools = [{"type": "function", "function": t.given("name", "description", "parameters")} for t in self.tools]
         voice = (
             choose_voice(self.audio.output.voice, service.omni.voices, "audio.output.voice") if self.speaks else None
@@ -137,16 +155,18 @@ class Session(Sampling, SpeechSampling):
             "tools": tools if tools and self.tool_choice == "auto" else None,
             "max_tokens": self.max_tokens if self.max_output_tokens == "inf" else self.max_output_tokens,
             "max_audio_seconds": min(most, self.max_audio_seconds or most),
-            "sample_rate": rate_of(heard.format.type),
+            "sample_rate": heard.format.sample_rate,
             "detect_turns": heard.turn_detection is not None,
             "speech_threshold": detection.threshold,
             "prefix_seconds": detection.prefix_padding_ms / 1000,
-            "silence_seconds": silence / 1000,
+            **detection.ending(),
+            "idle_seconds": detection.idle_timeout_ms and detection.idle_timeout_ms / 1000,
             "auto_reply": detection.create_response,
             "interruptible": detection.interrupt_response,
             "follow_playback": False,  # the client knows better, and truncates
             "transcribe": heard.transcription is not None,
-            "language": (heard.transcription and heard.transcription.language) or None,
+            "transcribe_only": self.type == "transcription",
+            "language": heard.transcription and heard.transcription.sole_language,
             "keep": 0.5 if self.truncation == "auto" else self.truncation.retention_ratio,
         }
 
