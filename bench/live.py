@@ -44,7 +44,7 @@ def fresh(speech: Samples, seconds: float) -> Samples:
 def live_wait(omni: Omni, samples: Samples, *, by_silence: bool) -> tuple[float, Samples]:
     """Also gives what the model heard."""
     sound = np.pad(samples, (0, 2 * SAMPLE_RATE * by_silence))
-    with omni.live(detect_turns=by_silence, **REPLY) as call:
+    with omni.live(detect_turns=by_silence, silence_seconds=0.5, **REPLY) as call:
         began = time.monotonic()
         for start in range(0, len(sound), PIECE):
             time.sleep(max(0.0, began + (start + PIECE) / SAMPLE_RATE - time.monotonic()))
