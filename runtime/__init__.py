@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from runtime.errors import BusyError, EngineError, InputError
+from runtime.errors import BusyError, EngineError, InputError, RequestCancelledError
+from runtime.inputs.cancellation import Cancellation
 from runtime.inputs.options import Limits
-from runtime.inputs.sources import fetch_any
+from runtime.inputs.sources import fetch_any, fetch_within
 from runtime.lru import LruCache
 from runtime.models.config import CheckpointError
 from runtime.types import (
@@ -53,6 +54,7 @@ __all__ = [
     "Call",
     "CallEvent",
     "CallOptions",
+    "Cancellation",
     "ChatOptions",
     "CheckpointError",
     "EngineError",
@@ -69,6 +71,7 @@ __all__ = [
     "ReasoningDelta",
     "Reply",
     "ReplyStarted",
+    "RequestCancelledError",
     "Resampler",
     "Rule",
     "Segment",
@@ -91,6 +94,7 @@ __all__ = [
     "check_fields",
     "encode_audio",
     "fetch_any",
+    "fetch_within",
     "transcription_prompt",
 ]
 

@@ -9,5 +9,9 @@ class BusyError(RuntimeError):
     """The queue of waiting requests is full. Try again later."""
 
 
+class RequestCancelledError(Exception):
+    """The request's `Cancellation` was cancelled while its media were being read or transcribed."""
+
+
 class EngineError(RuntimeError):
     """The engine failed, or was closed, before the request could finish."""

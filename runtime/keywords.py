@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Literal, TypedDict
 
 from runtime._core import TOP_SCORES
+from runtime.inputs.cancellation import Cancellation
 from runtime.inputs.messages import Tools
 from runtime.inputs.options import Limits
 from runtime.inputs.sources import Fetch
@@ -110,10 +111,11 @@ class ReplyOptions(TextOptions, SpeakOptions, total=False):
 
 
 class _SourceOptions(TypedDict, total=False):
-    """The fields of `InputOptions` that say where media may come from, and how much."""
+    """The fields of `InputOptions` that say where media may come from, how much, and when to stop reading them."""
 
     limits: Limits
     fetch: Fetch
+    cancellation: Cancellation | None
 
 
 class MediaOptions(_SourceOptions, total=False):

@@ -26,6 +26,7 @@ from runtime.features.output_processor import PreparedRequest
 from runtime.features.transcribe import transcriber
 from runtime.first_start import sequence
 from runtime.first_start.record import Outcome
+from runtime.inputs.cancellation import Cancellation
 from runtime.inputs.options import InputOptions, audio_output_enabled
 from runtime.inputs.prepare import Messages, Preparer
 from runtime.inputs.tokenizer import Tokenizer
@@ -202,8 +203,15 @@ class Omni:
         return chat.answer(self._engine.submit, self._prepare(messages, options))
 
     async def astream(self, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncGenerator[Event, None]:
-        """`stream` for an event loop. Media are decoded on another thread."""
-        with chat.answer(self._engine.submit, await asyncio.to_thread(self._prepare, messages, options)) as events:
+        """`stream` for an event loop. Media are decoded on another thread, which stops if this task is cancelled."""
+        own = Cancellation()  # the caller's may serve other requests too
+        callers = InputOptions(cancellation=options.get("cancellation")).cancellation or own
+        try:
+            with callers.calling(own.cancel):
+                request = await asyncio.to_thread(self._prepare, messages, options | {"cancellation": own})
+        finally:
+            own.cancel()
+        with chat.answer(self._engine.submit, request) as events:
             async for event in events:
                 yield event
 
@@ -236,6 +244,7 @@ class Omni:
         language: str | None = None,
         translate_to: str | None = None,
         prompt: str | None = None,
+        audio_track: int | None = None,
         max_segment_seconds: float = 30.0,
         progress: bool = True,
         on_segment: Callable[[Segment], object] | None = None,
@@ -249,7 +258,7 @@ class Omni:
         check_names(options, TranscribeOptions)
         instruction = transcriber.transcription_prompt(language, translate_to, prompt)
         job = transcriber.Transcriber(self._engine, self.tokenizer, instruction, *split_options(options))
-        return job.run(audio, max_segment_seconds, progress, on_segment)
+        return job.run(audio, max_segment_seconds, progress, on_segment, audio_track)
 
     def live(self, **settings: Unpack[CallOptions]) -> Call:
         """A call: push microphone audio and camera frames, and read events."""

@@ -170,7 +170,8 @@ class Segment:
     start: float  # seconds into the recording
     end: float
     text: str
-    looped: bool = False  # the model ran on twice, so its text was cut and may be wrong
+    looped: bool = False  # the model ran on twice, or past max_tokens, so its text was cut and may be wrong
+    retried: bool = False  # it ran on at first, and this text was sampled with a repetition penalty
 
 
 @dataclass(frozen=True)

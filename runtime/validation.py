@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import numbers
+import sys
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple, get_type_hints
@@ -30,7 +31,13 @@ def is_number(value: object, kind: type = numbers.Real) -> bool:
 def between(least: float, most: float) -> Rule:
     """Bounds that are ints ask for a whole number."""
     kind, word = (numbers.Integral, "whole number") if isinstance(least, int) else (numbers.Real, "number")
-    return Rule(f"a {word} from {least:,} to {most:,}", lambda value: is_number(value, kind) and least <= value <= most)
+
+    def accepts(value: Any) -> bool:
+        # An int can be below infinity and still too large for a float.
+        overflows = isinstance(value, int) and value > sys.float_info.max
+        return is_number(value, kind) and least <= value <= most and not overflows
+
+    return Rule(f"a {word} from {least:,} to {most:,}", accepts)
 
 
 def at_least(least: int) -> Rule:

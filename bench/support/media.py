@@ -97,7 +97,7 @@ def audio_file(samples: Samples, rate: int, container: str, codec: str, layout: 
 
     file = io.BytesIO()
     with av.open(file, "w", container, options=options) as out:
-        _write_sound(out, out.add_stream(codec, rate, layout=layout), samples, 0)
+        write_sound(out, out.add_stream(codec, rate, layout=layout), samples, 0)
     return file.getvalue()
 
 
@@ -132,12 +132,14 @@ def video_file(
         track = None if soundtrack is None else out.add_stream(sound_codec, sound_rate, layout="mono")
         stamps = range(len(frames)) if times is None else [round(time / tick) for time in times]
         for pixels, stamp in zip(frames, stamps, strict=True):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+            frame = av.VideoFrame.from_ndarray(
+                np.ascontiguousarray(pixels), "rgba" if pixels.shape[2] == 4 else "rgb24"
+            )
             frame.pts, frame.time_base = stamp, tick
             out.mux(stream.encode(frame))
         out.mux(stream.encode(None))
         if soundtrack is not None:
-            _write_sound(out, track, soundtrack, sound_start)
+            write_sound(out, track, soundtrack, sound_start)
     return file.getvalue()
 
 
@@ -158,11 +160,11 @@ def looped(clip: bytes, repeats: int, soundtrack: Samples, sound_rate: int) -> b
                     if packet.pts is not None and packet.dts is not None:
                         packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
                         out.mux(packet)
-        _write_sound(out, track, soundtrack, 0)
+        write_sound(out, track, soundtrack, 0)
     return file.getvalue()
 
 
-def _write_sound(out: Any, stream: Any, samples: Samples, start: float) -> None:
+def write_sound(out: Any, stream: Any, samples: Samples, start: float) -> None:
     import av
 
     rate, layout = stream.cctx.sample_rate, stream.cctx.layout

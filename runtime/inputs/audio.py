@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.errors import InputError
+from runtime.inputs.cancellation import check_cancelled
 from runtime.models.config import AudioConfig
 
 Samples = NDArray[np.float32]
@@ -20,19 +21,43 @@ Chunk = tuple[float, Samples]  # a rate, and mono samples at that rate
 
 _MAX_CHANNELS = 64
 _RATES = (1_000, 768_000)
+_MAX_PEAK = 16.0  # 24 dB over full scale: past any recording, and short of integers that were cast to floats
+_BLOCK = 1 << 17
 
 
 def to_mono(channels: NDArray[Any]) -> Samples:
     """The mean of [channels, n], with integers scaled so that their full range is -1 to 1."""
+    if channels.dtype.kind == "f":
+        _check_scale(channels)
     samples: Samples = channels[0].astype(np.float32, copy=len(channels) > 1)
-    for channel in channels[1:]:  # far quicker than a reduction over interleaved channels
-        samples += channel
+    inverted = _inverted(channels) if len(channels) > 1 else []
+    for number, channel in enumerate(channels[1:], start=1):  # far quicker than a reduction over interleaved channels
+        if number in inverted:
+            samples += 2 * _rest(channels) - channel.astype(np.float32)
+        else:
+            samples += channel
     full_scale = 1 if channels.dtype.kind == "f" else 2 ** (8 * channels.itemsize - 1)
     if (divisor := len(channels) * full_scale) != 1:
         samples /= divisor
     if channels.dtype.kind == "u":
         samples -= 1
     return samples
+
+
+def _rest(channels: NDArray[Any]) -> int:
+    """The value of silence."""
+    return 1 << (8 * channels.itemsize - 1) if channels.dtype.kind == "u" else 0
+
+
+def _inverted(channels: NDArray[Any]) -> list[int]:
+    """Where a sum would cancel the sound, as when one side is wired backwards: the channels to turn over."""
+    glimpse = channels[:, :: channels.shape[1] // 1024 | 1].astype(np.float32) - _rest(channels)
+    products = glimpse @ glimpse.T
+    if products.sum() >= 0.2 * products.trace():  # unrelated channels give 1
+        return []
+    powers = products.diagonal()
+    lead = np.argmax(powers >= powers.max() / 2)  # the first loud one, which is the same from block to block
+    return np.flatnonzero(products[lead] < 0).tolist()
 
 
 def array_chunks(array: NDArray[Any], rate: float) -> Iterator[Chunk]:
@@ -43,9 +68,8 @@ def array_chunks(array: NDArray[Any], rate: float) -> Iterator[Chunk]:
         channels = channels.T
     if array.ndim not in (1, 2) or len(channels) > _MAX_CHANNELS:
         raise InputError(f"the array must be [samples], [channels, samples] or the reverse, not {list(array.shape)}")
-    step = 1 << 20
-    for start in range(0, channels.shape[1] if array.size else 0, step):
-        yield rate, to_mono(channels[:, start : start + step])
+    for start in range(0, channels.shape[1] if array.size else 0, _BLOCK):
+        yield rate, to_mono(channels[:, start : start + _BLOCK])
 
 
 def plain_wav(data: bytes) -> Iterator[Chunk] | None:
@@ -66,9 +90,7 @@ def collect(audio: AudioConfig, chunks: Iterable[Chunk], start: float, end: floa
     count = sum(map(len, pieces))
     if 0 < count < 2 * audio.hop:  # the spectrogram mirrors half a window at each end
         pieces.append(np.zeros(2 * audio.hop - count, np.float32))
-    samples = np.concatenate(pieces) if pieces else np.empty(0, np.float32)
-    check_finite(samples)
-    return samples
+    return np.concatenate(pieces) if pieces else np.empty(0, np.float32)
 
 
 def resampled(chunks: Iterable[Chunk], target: int, start: float, end: float | None, limit: float) -> Iterator[Samples]:
@@ -78,14 +100,29 @@ def resampled(chunks: Iterable[Chunk], target: int, start: float, end: float | N
         yield resampler.flush()
 
 
-def check_finite(samples: Samples) -> None:
+def check_finite(samples: NDArray[Any]) -> None:
     if not np.isfinite(samples).all():
         raise InputError("has samples that are NaN or infinite")
+
+
+def _check_scale(samples: NDArray[Any]) -> None:
+    check_finite(extremes := np.array([samples.min(initial=0), samples.max(initial=0)]))
+    peak = np.abs(extremes).max()
+    if peak > _MAX_PEAK:
+        raise InputError(
+            f"has float samples that reach {peak:g}, where full scale is 1: "
+            "pass integer samples as integers, or divide 16-bit ones by 32768"
+        )
 
 
 def check_rate(rate: float) -> None:
     if not _RATES[0] <= rate <= _RATES[1]:
         raise InputError(f"has a sample rate of {rate:g} Hz; it must be from {_RATES[0]:,} to {_RATES[1]:,}")
+
+
+def check_track(number: int | None, tracks: int) -> None:
+    if number is not None and number >= tracks:
+        raise InputError(f"audio_track is {number}, and it has {tracks} audio track(s), counted from 0")
 
 
 def check_seconds(seconds: float, limit: float) -> None:
@@ -103,6 +140,7 @@ def _cut(chunks: Iterable[Chunk], start: float, end: float | None, limit: float)
         seen = 0
         for _, samples in run:
             inside = samples[max(first - seen, 0) : max(stop - seen, 0)]
+            check_cancelled()
             seen += len(samples)
             kept += len(inside) / rate
             check_seconds(kept, limit)

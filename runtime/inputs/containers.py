@@ -5,9 +5,9 @@ from __future__ import annotations
 import io
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import av
 import numpy as np
@@ -15,7 +15,9 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from runtime.errors import InputError
-from runtime.inputs.audio import Chunk, to_mono
+from runtime.inputs import lengths
+from runtime.inputs.audio import Chunk, check_track, to_mono
+from runtime.inputs.cancellation import check_cancelled
 from runtime.inputs.options import ItemOptions
 
 # Timestamps that disagree by less than this are rounding or a codec's delay, not a gap.
@@ -25,7 +27,19 @@ SYNC_SECONDS = 0.1
 _HEADERLESS = {"g711_ulaw": ("mulaw", 8000), "g711_alaw": ("alaw", 8000), "pcm16": ("s16le", 24_000)}
 _WARM_UP_SECONDS = 1.0  # decoded before a range, as a packet leans on those before it
 _BATCH_FRAMES = 64
-_MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_JUMP_SECONDS = 10.0  # in a broadcast stream, FFmpeg takes a longer gap for a new clock
+_MOST_FAILED = 2 / 3  # of a track's packets, past which FFmpeg too reports failure
+_MAX_DECODED = 2.0  # a damaged packet can decode to any value, and a player clips it
+_COUNTED = ("mp3", "flac", "tta", "wv", "ape")  # their headers count samples, not bytes
+
+Track = TypeVar("Track", bound=av.stream.Stream)
+
+
+class Timed(NamedTuple):
+    """A packet, and what to add to its timestamps to get the seconds on the clock with which the file began."""
+
+    packet: av.Packet[Any]
+    shift: float
 
 
 def headerless(data: bytes, item: ItemOptions) -> tuple[str, int] | None:
@@ -43,17 +57,15 @@ def opened(data: bytes | BinaryIO, bare: tuple[str, int] | None = None) -> Itera
     if bare:
         demuxer, options["sample_rate"] = bare[0], str(bare[1])
     file = io.BytesIO(data) if isinstance(data, bytes) else data
-    size = file.seek(0, io.SEEK_END)
-    file.seek(0)
-    head = file.read(256)
-    file.seek(0)
+    lengths.check_whole(file)
     try:
         container = av.open(file, "r", demuxer, container_options=options)
     except (av.FFmpegError, ValueError) as error:
         raise InputError(f"is not audio or video in a known format, or is truncated ({_reason(error)})") from None
     with container:
-        if (declared := _declared_size(head, size, container)) > size:
-            raise InputError(f"is truncated: it has {size:,} bytes, and its header needs {declared:,}")
+        if "mp4" in container.format.name:  # a cut between two boxes shows in the index alone
+            last = [stream.index_entries[-1] for stream in container.streams if len(stream.index_entries)]
+            lengths.check_stated(container.size or 0, max((entry.pos + entry.size for entry in last), default=0))
         try:
             yield container
         except av.FFmpegError as error:
@@ -63,36 +75,111 @@ def opened(data: bytes | BinaryIO, bare: tuple[str, int] | None = None) -> Itera
 def audio_chunks(
     data: bytes | BinaryIO, item: ItemOptions, start: float, origin: float | None = None
 ) -> Generator[Chunk, None, None]:
-    """The first audio track from `origin` on the file's clock, with silence in its gaps and well before `start`."""
+    """An audio track from `origin` on the file's clock, with silence in its gaps and well before `start`."""
     with opened(data, headerless(data, item) if isinstance(data, bytes) else None) as container:
-        if not container.streams.audio:
-            raise InputError("has no audio track")
-        stream = container.streams.audio[0]
-        origin = start_seconds(stream) if origin is None else origin
+        stream = audio_track(container, item.audio_track)
+        if origin is None:  # where a player starts
+            tracks = stream, default_track(container.streams.audio), video_track(container)
+            origin = min(start_seconds(track) for track in tracks if track)
         clock = origin
         batch: list[NDArray[Any]] = []
         skipped = start - _WARM_UP_SECONDS  # comes back as a gap, if it is long enough to be taken for one
         frames = _frames(container, stream, origin + skipped if skipped > _WARM_UP_SECONDS else -math.inf)
-        for (rate, count, sample_format), run in itertools.groupby(frames, key=_signature):
-            for frame in run:
-                gap = 0.0 if frame.time is None else frame.time - clock
-                if batch and (gap > SYNC_SECONDS or len(batch) == _BATCH_FRAMES):
-                    yield rate, _drain(batch, count, sample_format)
-                if gap > SYNC_SECONDS:
+        is_pcm = stream.codec_context.name.startswith("pcm")
+        for (rate, count, sample_format), run in itertools.groupby(frames, key=lambda timed: _signature(timed[0])):
+            for frame, shift, follows_loss in run:
+                gap = 0.0 if frame.time is None else frame.time + shift - clock
+                has_gap = gap > (0 if follows_loss else SYNC_SECONDS)
+                if batch and (has_gap or len(batch) == _BATCH_FRAMES):
+                    yield rate, _drain(batch, count, sample_format, is_pcm)
+                if has_gap:
                     yield rate, np.broadcast_to(np.float32(0), round(gap * rate))  # no memory until it is kept
                     clock += gap
                 batch.append(frame.to_ndarray())
                 clock += frame.samples / rate
-            yield rate, _drain(batch, count, sample_format)
+            yield rate, _drain(batch, count, sample_format, is_pcm)
 
 
-def packets(container: InputContainer, stream: av.stream.Stream) -> Iterator[av.Packet[Any]]:
+def default_track(tracks: Sequence[Track]) -> Track | None:
+    """The one that a player chooses: the first that is marked as the default, or else the first."""
+    return max(tracks, key=lambda track: bool(track.disposition & av.stream.Disposition.default), default=None)
+
+
+def video_track(container: InputContainer) -> av.VideoStream | None:
+    cover = av.stream.Disposition.attached_pic
+    return default_track([track for track in container.streams.video if not track.disposition & cover])
+
+
+def audio_track(container: InputContainer, number: int | None) -> av.AudioStream:
+    tracks = container.streams.audio
+    if (default := default_track(tracks)) is None:
+        raise InputError("has no audio track")
+    check_track(number, len(tracks))
+    track = default if number is None else tracks[number]
+    check_decoder(track)
+    return track
+
+
+def packets(container: InputContainer, stream: av.stream.Stream) -> Iterator[Timed]:
+    if not container.format.flags & av.format.Flags.ts_discont.value:
+        return (Timed(packet, 0.0) for packet in _demux(container, [stream]))
+    played = {
+        track.index: track
+        for track in (stream, video_track(container), default_track(container.streams.audio))
+        if track
+    }
+    return (timed for timed in _joined(_demux(container, list(played.values()))) if timed.packet.stream is stream)
+
+
+def check_counted(container: InputContainer, stream: av.AudioStream) -> None:
+    """Find a cut before any work is done, in the formats where only the last packet shows it."""
+    if container.format.name in _COUNTED:
+        for _ in _demux(container, [stream]):
+            pass
+
+
+def _demux(container: InputContainer, streams: Sequence[av.stream.Stream]) -> Iterator[av.Packet[Any]]:
+    last, size = None, 0
     with suppress(IndexError):  # PyAV raises it after the last packet when a track appeared partway through
-        yield from (packet for packet in container.demux(stream) if packet.size)
+        for packet in container.demux(*streams):
+            check_cancelled()
+            if packet.size:
+                last, size = packet, size + packet.size
+                yield packet
+    if last and container.format.name in _COUNTED and container.duration_estimation_method == "stream":
+        stream: Any = streams[0]
+        stated = _seconds(stream, stream.duration)
+        found = _seconds(stream, last.pts) + (0 if last.is_corrupt else _seconds(stream, last.duration))
+        # Damage can hide an MP3's frames, but then their bytes are still there.
+        has_its_bytes = 0 < stated * (stream.codec_context.bit_rate or 0) / 8 <= size
+        if found < stated - SYNC_SECONDS and not has_its_bytes:
+            raise InputError(f"is truncated: it lasts {found:.2f} s, and its header says {stated:.2f}")
+
+
+def _joined(source: Iterator[av.Packet[Any]]) -> Iterator[Timed]:
+    """Where the clock restarts or leaps, as between joined recordings, the new piece follows on from the old."""
+    tracks: dict[int, tuple[float, float, float]] = {}  # each one's shift, last decoding time and end
+    newest = 0.0  # the shift of the latest piece, which the tracks reach one after another
+    for packet in source:
+        stream: Any = packet.stream
+        shift, last, end = tracks.get(stream.index, (newest, -math.inf, -math.inf))
+        if packet.pts is not None and packet.dts is not None:
+            shown, decoded = _seconds(stream, packet.pts), _seconds(stream, packet.dts)
+            front = max((track[2] for track in tracks.values()), default=shown)
+            if decoded < last - SYNC_SECONDS or shown + shift > front + _JUMP_SECONDS:
+                if shift == newest or abs(shown + newest - front) > _JUMP_SECONDS:
+                    newest = front - shown
+                shift = newest = max(newest, end - shown)
+            tracks[stream.index] = shift, decoded, max(end, shown + shift + _seconds(stream, packet.duration))
+        yield Timed(packet, shift)
+
+
+def _seconds(stream: av.stream.Stream, ticks: int | None) -> float:
+    return (ticks or 0) * float(stream.time_base or 0)
 
 
 def start_seconds(stream: av.stream.Stream) -> float:
-    return float((stream.start_time or 0) * (stream.time_base or 0))
+    return _seconds(stream, stream.start_time)
 
 
 def check_decoder(stream: av.stream.Stream) -> None:
@@ -104,41 +191,36 @@ def _signature(frame: av.AudioFrame) -> tuple[int, int, str]:
     return frame.sample_rate, frame.layout.nb_channels, frame.format.name
 
 
-def _drain(batch: list[NDArray[Any]], channels: int, sample_format: str) -> NDArray[np.float32]:
+def _drain(batch: list[NDArray[Any]], channels: int, sample_format: str, is_pcm: bool) -> NDArray[np.float32]:
     joined = np.concatenate(batch, axis=1)
     batch.clear()
+    if joined.dtype.kind == "f" and not is_pcm:
+        joined.clip(-_MAX_DECODED, _MAX_DECODED, out=joined)
     return to_mono(joined if av.AudioFormat(sample_format).is_planar else joined.reshape(-1, channels).T)
 
 
-def _frames(container: InputContainer, stream: av.AudioStream, skip_before: float) -> Iterator[av.AudioFrame]:
-    check_decoder(stream)
-    first_pts = skip_before / (stream.time_base or 1)
-    for packet in packets(container, stream):
-        if packet.pts is not None and packet.pts + (packet.duration or 0) < first_pts:
+def _frames(
+    container: InputContainer, stream: av.AudioStream, skip_before: float
+) -> Iterator[tuple[av.AudioFrame, float, bool]]:
+    """Each frame, the shift of its clock, and whether the packet before it was lost."""
+    tick = _seconds(stream, 1)
+    tried = failed = 0
+    shift, follows_loss = 0.0, False
+    for packet, shift in packets(container, stream):
+        if packet.pts is not None and (packet.pts + (packet.duration or 0)) * tick + shift < skip_before:
             continue
+        tried += 1
         try:
-            yield from stream.decode(packet)
-        except av.InvalidDataError:
-            if not stream.codec_context.name.startswith("mp3"):  # MP3 files often have tags between their frames
-                raise
-    yield from stream.decode(None)
-
-
-def _declared_size(data: bytes, actual: int, container: InputContainer) -> int:
-    """The bytes that a file which starts with `data` promises. FFmpeg would stop at the cut without a word."""
-    if data.startswith(b"RIFF"):
-        size = int.from_bytes(data[4:8], "little")
-        # Writers to a pipe leave a huge size, and some others count a header twice.
-        return size if actual + 64 < size < 0x7F00_0000 else 0
-    if data.startswith(_MATROSKA) and 0 < (at := data.find(_SEGMENT, 0, 128) + 4) < len(data):
-        width = 9 - data[at].bit_length()
-        unknown = (1 << 7 * width) - 1  # what a live recorder writes
-        size = int.from_bytes(data[at : at + width], "big") & unknown
-        return 0 if size == unknown else at + width + size
-    if "mp4" in container.format.name:
-        last = [stream.index_entries[-1] for stream in container.streams if len(stream.index_entries)]
-        return max((entry.pos + entry.size for entry in last), default=0)
-    return 0
+            frames = stream.decode(packet)
+        except av.FFmpegError:
+            failed, follows_loss = failed + 1, True
+            continue
+        for frame in frames:
+            yield frame, shift, follows_loss
+            follows_loss = False
+    if failed > _MOST_FAILED * tried:
+        raise InputError(f"is damaged: {failed:,} of its {tried:,} packets of sound cannot be decoded")
+    yield from ((frame, shift, False) for frame in stream.decode(None))
 
 
 def _reason(error: Exception) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import math
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +17,9 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from runtime.errors import InputError
 from runtime.inputs.cache import content_key
+from runtime.inputs.cancellation import check_cancelled
+from runtime.inputs.colour import Coding, flattened
+from runtime.inputs.memory import ROOM
 from runtime.inputs.sizing import Size
 
 Pixels = NDArray[np.uint8]
@@ -23,6 +28,12 @@ Pixels = NDArray[np.uint8]
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
+_BAND_PIXELS = 1 << 19
+# Where these formats state their primaries and transfer, which Pillow does not read.
+_CODE_POINTS = {
+    "PNG": re.compile(rb"\0\0\0\x04cICP(.)(.)", re.DOTALL),
+    "AVIF": re.compile(rb"colrnclx\0(.)\0(.)", re.DOTALL),
+}
 
 
 class ImageFile:
@@ -40,9 +51,18 @@ class ImageFile:
     def key(self) -> bytes:
         return content_key("picture", content=self._source if isinstance(self._source, bytes) else self.pixels())
 
-    def pixels(self) -> Pixels:
-        with _decoding():
-            return _rgb(_open(self._source) if isinstance(self._source, bytes) else self._source)
+    def pixels(self, size: Size | None = None) -> Pixels:
+        """A new array, resized to `size` if that is given."""
+        size = size or self.size
+        with ROOM.holding(math.prod(self.size)), _decoding():
+            # A resize goes along the rows first, so a band at a time gives the same pixels with no full-size copy.
+            narrowed = np.empty((self.size[0], size[1], 3), np.uint8)
+            top = 0
+            for band in _bands(_open(self._source) if isinstance(self._source, bytes) else self._source):
+                check_cancelled()
+                narrowed[top : top + len(band)] = resize(band, (len(band), size[1])).numpy()
+                top += len(band)
+            return narrowed if size[0] == self.size[0] else np.ascontiguousarray(resize(narrowed, size).numpy())
 
 
 def check_pixels(size: Size, max_pixels: int) -> None:
@@ -96,7 +116,10 @@ def _open(data: bytes) -> Image.Image:
 
         pi_heif.register_heif_opener()
         formats.append("HEIF")
-    return Image.open(io.BytesIO(data), formats=formats)
+    image = Image.open(io.BytesIO(data), formats=formats)
+    if image.format in _CODE_POINTS and (found := _CODE_POINTS[image.format].search(data, 0, 4096)):
+        image.info["nclx_profile"] = {"color_primaries": ord(found[1]), "transfer_characteristics": ord(found[2])}
+    return image
 
 
 def _lies_on_its_side(image: Image.Image, source: object) -> bool:
@@ -108,19 +131,28 @@ def _lies_on_its_side(image: Image.Image, source: object) -> bool:
     return exif.get(ExifTags.Base.Orientation) in _QUARTER_TURNS
 
 
-def _rgb(image: Image.Image | Pixels) -> Pixels:
+def _bands(image: Image.Image | Pixels) -> Iterator[Pixels]:
+    """The upright image as sRGB, from the top down."""
     if not isinstance(image, Image.Image):
         if image.shape[-1] == 3:
-            return image
+            yield image
+            return
         image = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
     image.load()
+    profile, coding = image.info.get("icc_profile"), _coding(image)
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip deep grey to 255, not scale it
         deep = np.asarray(image)
-        return _rgb(from_array(deep.astype(np.uint16) if image.mode == "I" and deep.max() > 255 else deep, 0))
-    if image.has_transparency_data:
-        layer = image.convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
-        image.paste(layer, mask=layer)
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+        yield from _bands(from_array(deep.astype(np.uint16) if image.mode == "I" and deep.max() > 255 else deep, 0))
+        return
+    rows = math.ceil(_BAND_PIXELS / image.width)
+    for top in range(0, image.height, rows):
+        band = flattened(image.crop((0, top, image.width, min(top + rows, image.height))), profile, coding)
+        yield np.array(band)
+
+
+def _coding(image: Image.Image) -> Coding:
+    """Some files have code points in place of a profile. `_open` or pi-heif has put them here."""
+    stated = image.info.get("nclx_profile") or {}
+    return Coding(stated.get("color_primaries", 1), stated.get("transfer_characteristics", 1))

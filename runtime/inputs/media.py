@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +18,7 @@ from PIL import Image
 from runtime.errors import InputError
 from runtime.inputs import audio, images, sizing, sources
 from runtime.inputs.cache import MediaCache, content_key
+from runtime.inputs.cancellation import check_cancelled
 from runtime.inputs.images import ImageFile, Pixels
 from runtime.inputs.messages import Part, naming
 from runtime.inputs.options import FILE_SAMPLING, InputOptions, ItemOptions
@@ -30,7 +34,7 @@ class Footage:
     frames: list[int]  # the source's number for each; one may repeat
     fps: float | None  # None for an image
     key: Callable[[], bytes]  # of the source
-    read: Callable[[], Iterable[tuple[int, Pixels]]]  # each number once
+    read: Callable[[sizing.Size], Generator[tuple[int, Pixels], None, None]]  # each number once, at that size
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,15 +56,24 @@ class Reader:
         self._cache = cache
         self._bytes_left = options.limits.bytes
         self._audio_tokens_left = room
+        self._pixels_spent = Counter[str]()  # by the name of the limit
 
     def read(self, part: Part) -> Medium:
+        check_cancelled()
         if part.kind == "audio":
             return Medium(part, audio=self._clip(part.source, part.options))
         if part.kind == "image":
             return Medium(part, _stills([self.image(part.source)], [0], None))
         if isinstance(part.source, list | tuple | np.ndarray | torch.Tensor):
             return Medium(part, self._frame_list(part.source, part.options))
+        if frames := sources.listed_frames(part.source, self._limits.frames):
+            return Medium(part, self._frame_list(frames, part.options))
         return self._video_file(part)
+
+    def _spend(self, limit_name: str, pixels: int) -> None:
+        self._pixels_spent[limit_name] += pixels
+        if self._pixels_spent[limit_name] > (limit := getattr(self._limits, limit_name)):
+            raise InputError(f"takes the request past the {limit:,} pixels that it may have decoded ({limit_name})")
 
     def _bytes(self, source: object) -> bytes:
         data = sources.read(source, self._options.fetch, self._bytes_left)
@@ -69,14 +82,16 @@ class Reader:
 
     def _clip(self, source: object, item: ItemOptions) -> AudioInput:
         if (array := as_array(source)) is not None:
+            audio.check_track(item.audio_track, 1)
             rate = item.sample_rate or self._config.audio.sample_rate
             key, chunks = content_key(rate, content=array), audio.array_chunks(array, rate)
         elif wav := audio.plain_wav(data := self._bytes(source)):
+            audio.check_track(item.audio_track, 1)
             key, chunks = content_key(content=data), wav
         else:
             from runtime.inputs import containers
 
-            key = content_key(containers.headerless(data, item), content=data)
+            key = content_key(containers.headerless(data, item), item.audio_track, content=data)
             chunks = containers.audio_chunks(data, item, item.audio_start)
         clip = self._audio(key, chunks, item.audio_start, item.audio_end)
         if clip is None:
@@ -98,9 +113,13 @@ class Reader:
         return AudioInput(torch.from_numpy(samples), frames, key) if frames else None
 
     def image(self, source: object) -> ImageFile:
+        check_cancelled()
         if (array := as_array(source)) is not None:
-            return ImageFile(images.from_array(array, 0), self._limits.pixels)
-        return ImageFile(source if isinstance(source, Image.Image) else self._bytes(source), self._limits.pixels)
+            image = ImageFile(images.from_array(array, 0), self._limits.pixels)
+        else:
+            image = ImageFile(source if isinstance(source, Image.Image) else self._bytes(source), self._limits.pixels)
+        self._spend("total_image_pixels", math.prod(image.size))
+        return image
 
     def _frame_list(self, source: Any, item: ItemOptions) -> Footage:
         if refused := [name for name in FILE_SAMPLING if getattr(item, name)]:
@@ -108,11 +127,16 @@ class Reader:
         if (array := as_array(source)) is not None:
             source = images.from_array(array, 1)
         sizing.check_frame_count(len(source), self._options)
+        fps = item.sample_fps or item.fps or self._options.fps
+        if len(source) / fps > self._limits.seconds:
+            raise InputError(
+                f"at {fps:g} frames a second, it lasts longer than the limit of {self._limits.seconds:g} s"
+            )
         stills = []
         for number, frame in enumerate(source):
             with naming(f"frame {number}"):
                 stills.append(self.image(frame))
-        return _stills(stills, self._whole_steps(range(len(stills))), item.sample_fps or item.fps or self._options.fps)
+        return _stills(stills, self._whole_steps(range(len(stills))), fps)
 
     def _video_file(self, part: Part) -> Medium:
         from runtime.inputs import containers, video
@@ -120,19 +144,30 @@ class Reader:
         item, max_pixels = part.options, self._limits.pixels
         data = self._bytes(part.source)
         key = content_key("video", content=data)
-        timeline = self._cache.get(key, lambda: video.scan(data, max_pixels))
-        images.check_pixels(timeline.size, max_pixels)
+        timeline = self._cache.get(content_key(key, max_pixels), lambda: video.scan(data, max_pixels))
         group = self._config.vision.patch_frames
-        slots, fps = sizing.choose_frames(timeline.slots, timeline.rate, group, item, self._options)
-        frames = self._whole_steps(timeline.frames_at(slots))
-        footage = Footage(
-            timeline.size, frames, fps, lambda: key, lambda: video.read_frames(data, timeline, set(frames), max_pixels)
+        slots, fps = sizing.choose_frames(
+            timeline.slots, timeline.rate, group, item, self._options, timeline.sound_seconds
         )
-        listen = self._options.use_audio_in_video if item.use_audio_in_video is None else item.use_audio_in_video
-        if not (listen and timeline.has_audio):
+        frames = self._whole_steps(timeline.frames_at(slots))
+        spend = functools.partial(self._spend, "total_video_pixels")
+        spend(timeline.work(set(frames)))
+
+        def read(size: sizing.Size) -> Generator[tuple[int, Pixels], None, None]:
+            with closing(video.read_frames(data, timeline, set(frames), max_pixels, spend)) as decoded:
+                yield from ((number, images.resize(pixels, size).numpy()) for number, pixels in decoded)
+
+        footage = Footage(timeline.size, frames, fps, lambda: key, read)
+        audio.check_track(item.audio_track, timeline.audio_tracks)
+        listen = (
+            self._options.setting("use_audio_in_video") if item.use_audio_in_video is None else item.use_audio_in_video
+        )
+        if not (listen and timeline.audio_tracks):
             return Medium(part, footage)
         chunks = containers.audio_chunks(data, item, item.video_start, timeline.origin)
-        return Medium(part, footage, self._audio(key, chunks, item.video_start, item.video_end))
+        return Medium(
+            part, footage, self._audio(content_key(key, item.audio_track), chunks, item.video_start, item.video_end)
+        )
 
     def _whole_steps(self, frames: Sequence[int]) -> list[int]:
         return [*frames, *[frames[-1]] * (-len(frames) % self._config.vision.patch_frames)]
@@ -144,7 +179,7 @@ def _stills(stills: Sequence[ImageFile], frames: list[int], fps: float | None) -
         frames=frames,
         fps=fps,
         key=lambda: content_key([still.key() for still in stills]),
-        read=lambda: enumerate(still.pixels() for still in stills),
+        read=lambda size: ((number, still.pixels(size)) for number, still in enumerate(stills)),
     )
 
 

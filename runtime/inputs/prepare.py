@@ -5,14 +5,16 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from runtime.errors import InputError
-from runtime.inputs import images, sizing
+from runtime.inputs import sizing
 from runtime.inputs.cache import MediaCache, content_key
+from runtime.inputs.cancellation import watching
 from runtime.inputs.layout import TEMPLATE_ROWS, Ids, Item, Layout, MediaShape, interleave
 from runtime.inputs.media import Footage, Medium, Reader
 from runtime.inputs.messages import Messages, Part, Tools, check_tools, naming, split_messages
@@ -49,11 +51,13 @@ class Preparer:
 
     def count(self, messages: Messages, options: InputOptions, *, tools: Tools | None = None) -> Usage:
         """What `prepare` would use. Audio is decoded, since only its samples tell its length."""
-        return self._plan(messages, options, tools).usage
+        with watching(options.cancellation):
+            return self._plan(messages, options, tools).usage
 
     def prepare(self, messages: Messages, options: InputOptions, *, tools: Tools | None = None) -> tuple[Prompt, Usage]:
-        plan = self._plan(messages, options, tools)
-        items = map(self._item, plan.media, plan.shapes)
+        with watching(options.cancellation):
+            plan = self._plan(messages, options, tools)
+            items = list(map(self._item, plan.media, plan.shapes))
         return Layout(self._config).fill(plan.template_ids, list(zip(plan.starts, items, strict=True))), plan.usage
 
     def outline(
@@ -76,8 +80,9 @@ class Preparer:
 
     def items(self, parts: Sequence[Part], options: InputOptions) -> list[Item]:
         """Media alone, for a conversation that reads each of them once."""
-        media, shapes, _ = self._measure(parts, options, 0)
-        return list(map(self._item, media, shapes))
+        with watching(options.cancellation):
+            media, shapes, _ = self._measure(parts, options, 0)
+            return list(map(self._item, media, shapes))
 
     def _item(self, medium: Medium, shape: MediaShape) -> Item:
         with naming(medium.part.name):
@@ -94,7 +99,7 @@ class Preparer:
     ) -> tuple[list[Medium], list[MediaShape], Usage]:
         if len(parts) > options.limits.items:
             raise InputError(f"the messages hold {len(parts):,} media; the limit is {options.limits.items:,}")
-        self._check_fit(text_tokens, ())
+        self._check_fit(text_tokens, [], [])
 
         reader = Reader(self._config, options, self._cache, self._max_context - text_tokens)
         media = []
@@ -103,24 +108,26 @@ class Preparer:
                 media.append(reader.read(part))
         reply = min(options.reply_tokens, self._max_context // 4)
         shapes = self._fit(media, options, self._max_context - text_tokens - reply)
+        tokens = text_tokens + sum(shape.rows for shape in shapes)
+        self._check_fit(tokens, media, shapes)  # before anything is made for each token
 
         items = tuple(map(self._item_usage, media, shapes))
         usage = Usage(
-            prompt_tokens=text_tokens + sum(shape.rows for shape in shapes),
+            prompt_tokens=tokens,
             audio_tokens=sum(item.audio_tokens for item in items),
             image_tokens=sum(item.visual_tokens for item in items if item.kind == "image"),
             video_tokens=sum(item.visual_tokens for item in items if item.kind == "video"),
             items=items,
         )
-        self._check_fit(usage.prompt_tokens, items)
         return media, shapes, usage
 
-    def _check_fit(self, tokens: int, items: Sequence[ItemUsage]) -> None:
+    def _check_fit(self, tokens: int, media: Sequence[Medium], shapes: Sequence[MediaShape]) -> None:
         if tokens < self._max_context:
             return
         problem = f"the prompt takes {tokens:,} tokens, and the context holds {self._max_context:,} with the reply"
-        if items:
-            size, name = max((item.visual_tokens + item.audio_tokens, item.name) for item in items)
+        if media:
+            sizes = (shape.visual_tokens + shape.audio_tokens for shape in shapes)
+            size, name = max(zip(sizes, (medium.part.name for medium in media), strict=True))
             problem += f"; {name} takes {size:,}: lower its max_pixels or fps, or give a time range"
         raise InputError(problem)
 
@@ -188,6 +195,7 @@ def _decode(footage: Footage, size: sizing.Size) -> torch.Tensor:
     for place, number in enumerate(footage.frames):
         places[number].append(place)
     frames = np.empty((len(footage.frames), *size, 3), np.uint8)
-    for number, pixels in footage.read():
-        frames[places[number]] = images.resize(pixels, size).numpy()
+    with closing(footage.read(size)) as decoded:  # an error must not leave a decoder holding its room
+        for number, pixels in decoded:
+            frames[places[number]] = pixels
     return torch.from_numpy(frames)

@@ -18,8 +18,9 @@ _BLOCK = 1 << 18
 class Recording:
     """Mono samples at `rate`. A file on disk is decoded from there; any other source is first read into memory."""
 
-    def __init__(self, source: object, rate: int, options: InputOptions) -> None:
+    def __init__(self, source: object, rate: int, options: InputOptions, audio_track: int | None = None) -> None:
         self._source, self._rate, self._options = source, rate, options
+        self._item = ItemOptions(audio_track=audio_track)
         self.seconds: float | None = None  # as the header has it
 
     def __enter__(self) -> Self:
@@ -37,7 +38,6 @@ class Recording:
         chunks = ((rate, part[at : at + _BLOCK]) for rate, part in self._chunks for at in range(0, len(part), _BLOCK))
         empty = True
         for block in audio.resampled(chunks, self._rate, 0.0, None, self._options.limits.seconds):
-            audio.check_finite(block)
             empty = False
             yield block
         if empty:
@@ -47,6 +47,7 @@ class Recording:
         source, options = self._source, self._options
         source, rate = source if isinstance(source, tuple) and len(source) == 2 else (source, self._rate)
         if (array := as_array(source)) is not None:
+            audio.check_track(self._item.audio_track, 1)
             rate = ItemOptions(sample_rate=rate).sample_rate or self._rate
             self.seconds = max(array.shape, default=0) / rate
             return audio.array_chunks(array, rate)
@@ -57,5 +58,7 @@ class Recording:
         file = sources.open_local(source, options.fetch)
         data = stack.enter_context(file) if file else sources.read(source, options.fetch, options.limits.bytes)
         with containers.opened(data) as container:
-            self.seconds = container.duration and container.duration / av.time_base
-        return stack.enter_context(closing(containers.audio_chunks(data, ItemOptions(), 0.0)))
+            if container.duration_estimation_method != "pts":  # that is last less first, on a clock that may leap
+                self.seconds = container.duration and container.duration / av.time_base
+            containers.check_counted(container, containers.audio_track(container, self._item.audio_track))
+        return stack.enter_context(closing(containers.audio_chunks(data, self._item, 0.0)))

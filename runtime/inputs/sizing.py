@@ -27,14 +27,15 @@ def token_side(vision: VisionConfig) -> int:
 
 def image_size(vision: VisionConfig, size: Size, item: ItemOptions, options: InputOptions) -> Size:
     side = token_side(vision)
-    cap = options.image_max_tokens * side**2 if options.image_max_tokens else vision.max_pixels
+    tokens = options.setting("image_max_tokens")
+    cap = tokens * side**2 if tokens else vision.max_pixels
     most = item.max_pixels or max(cap, item.min_pixels or 0)
     return _snap(size, side, item.min_pixels or min(_IMAGE_MIN_TOKENS * side**2, most), most, item)
 
 
 def _has_pixel_budget(item: ItemOptions, options: InputOptions) -> bool:
     budgets = (item.min_pixels, item.max_pixels, item.total_pixels, item.resized_height)
-    return any((*budgets, options.video_max_tokens, options.video_total_pixels))
+    return any((*budgets, options.setting("video_max_tokens"), options.setting("video_total_pixels")))
 
 
 def frame_size(
@@ -44,8 +45,8 @@ def frame_size(
     side = token_side(vision)
     if _has_pixel_budget(item, options):
         default_tokens = FRAME_MAX_TOKENS
-    cap = (options.video_max_tokens or default_tokens) * side**2
-    share = (item.total_pixels or options.video_total_pixels or _VIDEO_TOTAL_TOKENS * side**2) / steps
+    cap = (options.setting("video_max_tokens") or default_tokens) * side**2
+    share = (item.total_pixels or options.setting("video_total_pixels") or _VIDEO_TOTAL_TOKENS * side**2) / steps
     asked = item.max_pixels or math.inf
     usual = _FRAME_MIN_TOKENS * side**2
     least = item.min_pixels or (usual if usual <= min(cap, asked) else 0)  # a cap below the usual floor removes it
@@ -71,19 +72,21 @@ def _snap(size: tuple[float, float], side: int, least: float, most: float, item:
 
 
 def choose_frames(
-    total: int, rate: float, group: int, item: ItemOptions, options: InputOptions
+    total: int, rate: float, group: int, item: ItemOptions, options: InputOptions, sound_seconds: float = 0.0
 ) -> tuple[list[int], float]:
     """Which of `total` evenly timed frames to take, and their rate. `group` frames make one step of the grid."""
     first = math.ceil(min(item.video_start * rate, total))
     last = total - 1 if item.video_end is None else math.floor(min(item.video_end * rate, total - 1))
+    if first > last:  # no frame begins in the range, so a player goes on showing the one before it
+        if item.video_start >= (seconds := max(total / rate, sound_seconds)):
+            raise InputError(f"has no frame in the time range asked for; it lasts {seconds:.2f} s")
+        first = last
     available = last - first + 1
-    if available < 1:
-        raise InputError(f"has no frame in the time range asked for; it lasts {total / rate:.2f} s")
     if available / rate > options.limits.seconds:
         raise InputError(f"lasts longer than the limit of {options.limits.seconds:g} s: give video_start and video_end")
 
-    wanted = available / rate * (item.fps or options.fps)
-    most = min(item.max_frames or options.max_frames, available)
+    wanted = available / rate * (item.fps or options.setting("fps"))
+    most = min(item.max_frames or options.setting("max_frames"), available)
     if item.nframes:
         if item.nframes > available:
             raise InputError(f"nframes is {item.nframes}, and there are only {available} frames")
@@ -91,7 +94,7 @@ def choose_frames(
     elif options.frame_sampling == "vllm":
         count = math.floor(min(wanted, most))
     else:
-        least = math.ceil((item.min_frames or options.min_frames) / group) * group
+        least = math.ceil((item.min_frames or options.setting("min_frames")) / group) * group
         count = math.floor(min(max(wanted, least), most) / group) * group
     count = max(count, 1)
     check_frame_count(count, options)

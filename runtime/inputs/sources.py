@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import io
 import os
+import re
+import string
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 from runtime.errors import InputError
+from runtime.inputs.cancellation import check_cancelled
 
 # Takes a path or URL and the most bytes that it may hold. Returns all of them or raises InputError.
 Fetch = Callable[[str, int], bytes]
 
 _TIMEOUT_SECONDS = 30
+_DOWNLOAD_PIECE = 1 << 18  # a cancellation is seen between pieces
+# A type's parameters may hold commas, as in a browser's "video/webm;codecs=vp8,opus".
+_BASE64_HEADER = re.compile(r"data:[^,;]{0,256}(;.{0,256}?)??; ?base64,", re.IGNORECASE)
+_FRAMES_HEADER = "data:video/jpeg;base64,"  # vLLM's, before JPEG files with commas between them
 
 
 def fetch_any(location: str, limit: int) -> bytes:
@@ -37,12 +45,46 @@ def fetch_any(location: str, limit: int) -> bytes:
         raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
+def fetch_within(
+    *folders: str | os.PathLike[str], refusal: str = "is not a data URI, or a file in a folder that is allowed"
+) -> Fetch:
+    """A `Fetch` for strangers' messages. It reads absolute paths that lead to files in `folders`, and no URL."""
+    allowed = [Path(folder).resolve() for folder in folders]
+
+    def fetch(location: str, limit: int) -> bytes:
+        if location.lower().startswith("file://"):
+            location = unquote(location[len("file://") :].removeprefix("localhost"))
+        if allowed and location.startswith("/") and "\0" not in location:
+            with suppress(OSError, UnicodeError):
+                # The file is pinned without being opened, so that no link can change between the check and the read.
+                descriptor = os.open(location, os.O_PATH)
+                try:
+                    pinned = Path(f"/proc/self/fd/{descriptor}")
+                    if pinned.is_file() and any(map(pinned.readlink().is_relative_to, allowed)):
+                        return fetch_any(str(pinned), limit)
+                finally:
+                    os.close(descriptor)
+        raise InputError(refusal)  # one answer for every case, or it would tell which files exist
+
+    return fetch
+
+
+def listed_frames(source: object, most: int) -> list[str] | None:
+    """The frames of a video that is written as vLLM's clients write it. Past `most`, they are left joined."""
+    if not (isinstance(source, str) and source.startswith(_FRAMES_HEADER)):
+        return None
+    return [f"data:;base64,{frame}" for frame in source[len(_FRAMES_HEADER) :].split(",", min(most, len(source)))]
+
+
 def read(source: object, fetch: Fetch, limit: int) -> bytes:
     """The bytes of a path, URL, data URI, buffer or binary file."""
     if isinstance(source, str) and source.startswith("data:"):
         data = _data_uri(source, limit)
     elif isinstance(source, str | os.PathLike):
         data = fetch(os.fspath(source), limit)
+        if not isinstance(data, bytes):
+            raise InputError(f"fetch must return bytes, not a {type(data).__name__}")
+        _check_size(len(data), limit)
     elif isinstance(source, bytes | bytearray | memoryview):
         _check_size(memoryview(source).nbytes, limit)
         data = bytes(source)
@@ -71,10 +113,11 @@ def _check_size(size: int, limit: int) -> None:
         raise InputError(f"is larger than the {limit:,} bytes left of the request's limit")
 
 
-def _drain(file: io.BufferedIOBase | io.RawIOBase, limit: int, declared: int = 0) -> bytes:
+def _drain(file: io.BufferedIOBase | io.RawIOBase, limit: int, declared: int = 0, piece: int = sys.maxsize) -> bytes:
     _check_size(declared, limit)
     chunks, size = [], 0
-    while chunk := file.read(max(declared - size, 1 << 16)):
+    while chunk := file.read(min(max(declared - size, 1 << 16), piece)):
+        check_cancelled()
         size += len(chunk)
         _check_size(size, limit)
         chunks.append(chunk)
@@ -87,11 +130,14 @@ def _download(url: str, limit: int) -> bytes:
     import http.client
     import urllib.request
 
+    # As a browser sends it. What is already escaped stays as it is.
+    parts = urlsplit(url)
+    url = quote(parts._replace(netloc=parts.netloc.encode("idna").decode()).geturl(), string.punctuation)
     # Many hosts refuse urllib's own name.
     request = urllib.request.Request(url, headers={"User-Agent": "qwen3-omni-runtime"})
     try:
         with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-            return _drain(response, limit, response.length or 0)
+            return _drain(response, limit, response.length or 0, _DOWNLOAD_PIECE)
     except http.client.HTTPException as error:
         raise OSError(repr(error)) from None
 
@@ -99,11 +145,15 @@ def _download(url: str, limit: int) -> bytes:
 def _data_uri(uri: str, limit: int) -> bytes:
     import pybase64  # like the decoders, it is not needed for the GPU check
 
-    header, _, payload = uri.partition(",")
+    header = _BASE64_HEADER.match(uri)
+    payload = uri[header.end() :] if header else uri.partition(",")[2]
     _check_size(len(payload) * 3 // 4 - 2, limit)
-    if not header.endswith(";base64"):
+    if not header:
         return unquote_to_bytes(payload)
-    try:
+    with suppress(ValueError):  # nearly all are in the standard form, which takes one pass
         return pybase64.b64decode(payload, validate=True, ignorechars=b" \t\r\n")
+    standard = "".join(unquote(payload).split()).replace("-", "+").replace("_", "/").rstrip("=")
+    try:
+        return pybase64.b64decode(standard + "=" * (-len(standard) % 4), validate=True)
     except ValueError as error:
         raise InputError(f"is not valid base64: {error}") from None

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import socket
 import time
-from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
-from pathlib import Path
-from urllib.parse import unquote
 
 import aiohttp
 from aiohttp.abc import AbstractResolver
 
-from runtime import InputError, fetch_any
+from runtime import InputError, fetch_within
 from runtime.server.settings import Settings
 
 _MAX_REDIRECTS = 5
@@ -41,7 +37,8 @@ class Fetcher:
 
     def __call__(self, location: str, limit: int) -> bytes:
         if not location.lower().startswith(("http://", "https://")):
-            return self._read(location, limit)
+            refusal = "is not a data URI, an http(s) URL, or a file in a folder given to --allow-media-folder"
+            return fetch_within(*self._settings.media_folders, refusal=refusal)(location, limit)
         if not self._settings.media_urls:
             raise InputError("this server does not fetch URLs: send the file itself")
         began, self._refused = time.monotonic(), False
@@ -57,20 +54,6 @@ class Fetcher:
             raise InputError(f"cannot be fetched ({type(error).__name__})") from None
         finally:
             self._seconds_left -= time.monotonic() - began
-
-    def _read(self, location: str, limit: int) -> bytes:
-        if folders := [Path(folder).resolve() for folder in self._settings.media_folders]:
-            with suppress(OSError):
-                # The file is pinned without being opened, so that no link can change between the check and the read.
-                descriptor = os.open(_local_path(location), os.O_PATH)
-                try:
-                    pinned = Path(f"/proc/self/fd/{descriptor}")
-                    if pinned.is_file() and any(map(pinned.readlink().is_relative_to, folders)):
-                        return fetch_any(str(pinned), limit)
-                finally:
-                    os.close(descriptor)
-        # One answer for every case, or it would tell which files exist.
-        raise InputError("is not a data URI, an http(s) URL, or a file in a folder given to --allow-media-folder")
 
     async def _download(self, url: str, limit: int) -> bytes:
         connector = aiohttp.TCPConnector(resolver=self._resolver, socket_factory=self._socket_for)
@@ -95,12 +78,3 @@ class Fetcher:
             self._refused = True
             raise PermissionError
         return socket.socket(family, kind, protocol)
-
-
-def _local_path(location: str) -> str:
-    """Raises OSError for what cannot be a path."""
-    if location.lower().startswith("file://"):
-        location = unquote(location[len("file://") :].removeprefix("localhost"))
-    if "\0" in location or not location.startswith("/"):
-        raise FileNotFoundError
-    return location

@@ -1,5 +1,7 @@
+import asyncio
 import itertools
 import json
+import threading
 import warnings
 
 import numpy as np
@@ -8,10 +10,11 @@ import torch
 
 from bench.support import media, speech
 from bench.support.speech import RATE
-from runtime import InputError, Segment, Transcript, Usage
+from runtime import Cancellation, InputError, RequestCancelledError, Segment, Transcript, Usage
 from runtime.features.transcribe import splitter
 from runtime.features.transcribe.transcriber import Transcriber, transcription_prompt, without_loops
 from runtime.features.voice_activity import WINDOW, VoiceDetector
+from runtime.inputs.cancellation import check_cancelled
 from runtime.inputs.options import Limits
 from tests.api.script import settles
 
@@ -110,9 +113,101 @@ def test_any_source_is_asked_about_with_the_prompt(builtin, script, loudness, mo
 def test_a_loop_is_tried_again_and_then_cut(builtin, script, loudness):
     script.write("Well, ", "round and round and round it goes, " * 9, "ok")
     transcript = builtin.transcribe(VOICE)
-    assert transcript.segments == (Segment(0, 3, "Well, round and round and round it goes, ok", looped=True),)
+    assert transcript.segments == (
+        Segment(0, 3, "Well, round and round and round it goes, ok", looped=True, retried=True),
+    )
     assert transcript.usage.completion_tokens == 2 * len(script.tokens)
     assert without_loops(natural := "No, no, no, no, no, no! 1000000") == natural
+
+
+def test_true_repeats_survive(builtin, script, loudness):
+    script.write(chant := "Let it be, " * 10 + "amen")
+    transcript = builtin.transcribe(np.tile(VOICE, 3))
+    assert transcript.segments == (Segment(0, 9, chant),)
+    assert transcript.usage.completion_tokens == len(script.tokens)
+
+
+def test_text_cut_by_the_callers_limit_is_marked_and_not_sampled_again(builtin, script, loudness):
+    script.write("One", " two", " three")
+    assert builtin.transcribe(VOICE, max_tokens=2).segments == (Segment(0, 3, "One two", looped=True),)
+
+
+def spans(*blocks):
+    clips = splitter.Splitter(30).split(blocks)
+    return [(start / RATE, (start + len(samples)) / RATE) for start, samples in clips]
+
+
+@pytest.mark.parametrize("gain", [1, 0.03])
+def test_what_the_detector_misses_is_kept_and_only_silence_is_not(gain):
+    time = np.arange(6 * RATE) / RATE
+    song = (gain * 0.3 * np.sin(2 * np.pi * 330 * time + 3 * np.sin(30 * time))).astype(np.float32)
+    hiss = np.random.default_rng(0).normal(0, 5e-4, 4 * RATE).astype(np.float32)
+    assert VoiceDetector().push(song)[20:].max() < splitter.THRESHOLD
+    np.testing.assert_allclose(spans(hiss, song, hiss, song), [(3.75, 10.25), (13.75, 20)], atol=0.1)
+
+
+def test_faint_sound_between_speech_is_a_clip_of_its_own(monkeypatch):
+    deaf = type("Deaf", (Loudness,), {"push": lambda self, samples: 0 * Loudness.push(self, samples)})
+    monkeypatch.setattr(splitter, "VoiceDetector", deaf)
+    loud = np.random.default_rng(0).normal(0, 0.2, 5 * RATE).astype(np.float32)
+    np.testing.assert_allclose(spans(loud, loud / 30, loud), [(0, 5.25), (5.25, 9.75), (9.75, 15)], atol=0.05)
+
+
+def test_subtitles_keep_a_videos_time(builtin, script, loudness):
+    script.write("Hello")
+    late = {"soundtrack": VOICE, "sound_start": 5, "container": "matroska", "sound_codec": "pcm_s16le"}
+    (segment,) = builtin.transcribe(media.video_file(media.numbered_frames(8), 1, **late)).segments
+    assert (segment.start, segment.end) == pytest.approx((5 - 0.25, 8), abs=0.04)
+
+
+def test_cancelling_ends_six_hours_of_silence(builtin, monkeypatch):
+    cancellation, heard = Cancellation(), []
+
+    def push(self, samples):
+        heard.append(len(samples))
+        cancellation.cancel()
+        return np.zeros(0)
+
+    monkeypatch.setattr(VoiceDetector, "push", push)
+    with pytest.raises(RequestCancelledError):
+        builtin.transcribe(np.broadcast_to(np.float32(0), 6 * 3600 * RATE), cancellation=cancellation)
+    assert sum(heard) < 20 * RATE
+
+
+def test_cancelling_ends_the_wait_for_a_segment(builtin, loudness, monkeypatch):
+    cancellation, finish = Cancellation(), Transcriber._finish
+
+    def finish_and_cancel(*given):
+        threading.Thread(target=cancellation.cancel).start()
+        return finish(*given)
+
+    monkeypatch.setattr(Transcriber, "_finish", finish_and_cancel)
+    with pytest.raises(RequestCancelledError):
+        builtin.transcribe(VOICE, max_tokens=100_000, cancellation=cancellation)
+    settles(builtin)
+
+
+def test_cancelling_astreams_task_stops_its_thread(builtin):
+    fetching, left, stopped, callers = threading.Event(), threading.Event(), [], Cancellation()
+
+    def fetch(location, limit):
+        fetching.set()
+        left.wait(60)
+        with pytest.raises(RequestCancelledError):
+            check_cancelled()
+        stopped.append(location)
+        return media.wav(VOICE)
+
+    async def leave():
+        messages = [{"role": "user", "content": [{"audio": "first"}, {"audio": "second"}]}]
+        task = asyncio.ensure_future(anext(builtin.astream(messages, fetch=fetch, cancellation=callers)))
+        await asyncio.to_thread(fetching.wait, 60)
+        task.cancel()
+        await asyncio.wait([task])
+        left.set()
+
+    asyncio.run(leave())  # it waits for the thread
+    assert (stopped, callers.cancelled) == (["first"], False)
 
 
 def test_silence_has_no_segments(builtin):
@@ -146,6 +241,8 @@ def test_a_stricter_fetch_is_not_passed_by(builtin, tmp_path):
         (media.wav(VOICE), {"limits": Limits(seconds=2)}, r"more than the 2\.0 s"),
         (VOICE, {"language": "xx"}, "unknown language 'xx'.*ar, de, en"),
         (VOICE, {"language": "en", "prompt": "Lyrics"}, "replaces"),
+        (VOICE, {"translate_to": "auto"}, "unknown language"),
+        (VOICE, {"audio_track": 1}, "audio_track is 1"),
         (VOICE, {"max_segment_seconds": 0}, "max_segment_seconds"),
         (VOICE, {"voice": "ethan"}, "unknown option 'voice'"),
     ],
@@ -159,7 +256,8 @@ def test_bad_input_is_refused(builtin, audio, options, problem):
 def test_prompts_are_qwens():
     assert transcription_prompt("zh-CN", None, None) == "请将这段中文语音转换为纯文本。"
     assert transcription_prompt("FR", None, None) == "Transcribe the French audio into text."
-    assert transcription_prompt(None, None, None) == "Transcribe the audio into text."
+    for language in None, "auto", "Auto", "unknown":
+        assert transcription_prompt(language, None, None) == "Transcribe the audio into text."
 
 
 def test_formats(tmp_path):
@@ -174,6 +272,7 @@ def test_formats(tmp_path):
         "end": 3662.25,
         "text": "語",
         "looped": False,
+        "retried": False,
     }
     with pytest.raises(InputError, match="text, json, srt, vtt"):
         transcript.render("doc")

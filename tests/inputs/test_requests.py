@@ -10,18 +10,22 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import quote
 
 import av
 import numpy as np
 import pytest
 
 from bench.support import media
-from runtime.errors import InputError
+from runtime import InputError, fetch_within
+from runtime.features.live.settings import CallSettings
 from runtime.inputs import video
 from runtime.inputs.cache import MediaCache
 from runtime.inputs.options import Limits, audio_output_enabled
 from runtime.inputs.prepare import InputOptions, Preparer
+from runtime.options import split_options
 from tests.inputs.asking import CONFIG, TOKENIZER, ask, count, part, user
+from tests.inputs.conftest import VARIABLES
 
 WAV = media.wav(media.sound(0.5))
 PNG = media.picture_file(media.picture(64, 64))
@@ -126,10 +130,15 @@ def test_a_playlist_opens_nothing(tmp_path):
         (user({"type": "image"}), "has nothing under 'image'"),
         (user(*[part("image", PNG)] * 4), "4 media; the limit is 3"),
         (user(part("image", PNG, max_pixel=5)), "'max_pixel' is not an option for image; choose from min_pixels"),
-        (user(part("image", PNG, max_pixels="5")), "max_pixels must be a number above 0.*not '5'"),
+        (user(part("image", PNG, max_pixels="5")), "max_pixels must be a number from 1.*not '5'"),
         (user(part("image", PNG, min_pixels=9, max_pixels=5)), "is above max_pixels"),
         (user(part("image", PNG, min_pixels=1e12)), "holds 500"),
         (user(part("image", PNG, resized_height=64)), "together"),
+        (user(part("image", PNG, resized_height=1e-300, resized_width=1e-300)), "resized_height must be"),
+        (user(part("image", PNG, max_pixels=1e-300)), "max_pixels must be"),
+        (user(part("video", [PNG], fps=1e-40)), "fps must be"),
+        (user(part("video", [PNG], sample_fps=2e-5)), "lasts longer than the limit"),
+        (user(part("audio", WAV, audio_track=1)), "it has 1 audio track"),
         (user(part("audio", WAV, audio_start=2, audio_end=1)), "must come after"),
         (user(part("video", [PNG], fps=float("nan"))), "fps must be a number"),
         (user(part("video", [PNG], fps=1, nframes=2)), "not both"),
@@ -143,14 +152,82 @@ def test_a_bad_request_is_refused_with_its_cause(messages, problem):
         Preparer(CONFIG, TOKENIZER, 500).prepare(messages, options)
 
 
-def test_bad_options_and_tools_are_refused(monkeypatch):
+def test_bad_options_and_tools_are_refused():
     with pytest.raises(InputError, match="'qwen' or 'vllm'"):
         InputOptions(frame_sampling="even")
     with pytest.raises(InputError, match=r"tools\[0\] must look like"):
         Preparer(CONFIG, TOKENIZER, 500).count("hi", InputOptions(), tools=[{"type": "function"}])
-    monkeypatch.setenv("FPS", "two")
-    with pytest.raises(InputError, match="FPS cannot be 'two'"):
-        InputOptions()
+
+
+@pytest.mark.parametrize("name", VARIABLES)
+def test_a_stray_variable_leaves_text_and_sound_alone(monkeypatch, name):
+    monkeypatch.setenv(name, "two")
+    assert count("hi", part("audio", WAV)).audio_tokens == 7
+
+
+def test_the_variable_fps_touches_only_a_video_file(monkeypatch):
+    clip = part("video", media.video_file(media.numbered_frames(30)))
+    for value, frames in ("60", 30), ("30/1", 30), ("30000/3003", 8):
+        monkeypatch.setenv("FPS", value)
+        assert count(clip).items[0].frames == frames
+        assert count(part("video", [PNG] * 2)).items[0].fps == CallSettings().inputs.fps == 2
+    for value in "two", "1/0", "0", "nan":
+        monkeypatch.setenv("FPS", value)
+        with pytest.raises(InputError, match=f"FPS cannot be '{value}'"):
+            count(clip)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"limits": {}}, {"limits": None}, {"fetch": "no"}, {"cancellation": True}, {"fps": 1e-40}, {"timeout": 10**400}],
+    ids=lambda given: next(iter(given)),
+)
+def test_an_option_that_cannot_be_meant_is_refused(given):
+    with pytest.raises(InputError, match=f"{next(iter(given))} must be"):
+        split_options(given)
+
+
+def test_a_limit_must_be_a_number():
+    with pytest.raises(InputError, match="pixels must be"):
+        Limits(pixels="many")
+
+
+def test_base64_is_read_as_clients_write_it():
+    plain = encoded(data := WAV + b"\xfb\xff")
+    assert {"+", "/", "="} <= set(plain)
+    safe = base64.urlsafe_b64encode(data).decode()
+    forms = plain.rstrip("="), safe, safe.rstrip("="), quote(plain), base64.encodebytes(data).decode()
+    headers = "video/webm;codecs=vp8,opus;base64", 'audio/mp4; codecs="a, b"; base64', "audio/wav;BASE64"
+    sources = [*(f"data:audio/wav;base64,{form}" for form in forms), *(f"data:{head},{plain}" for head in headers)]
+    assert keys(*(part("audio", source) for source in sources)) == keys(part("audio", data)) * len(sources)
+
+
+def test_vllms_joined_jpegs_are_a_list_of_frames():
+    frames = [media.picture_file(frame, "JPEG") for frame in media.numbered_frames(3)]
+    joined = {"type": "video_url", "video_url": {"url": "data:video/jpeg;base64," + ",".join(map(encoded, frames))}}
+    assert keys(joined) == keys(part("video", frames))
+    with pytest.raises(InputError, match="may give 1 to 2"):
+        count(joined, limits=Limits(frames=2))
+
+
+def test_a_url_is_escaped_as_a_browser_escapes_it(tmp_path, served):
+    (tmp_path / "我的 clip.wav").write_bytes(WAV)
+    for name in "我的 clip.wav", "我的%20clip.wav?a=b c#top":
+        assert keys(part("audio", f"{served}/{name}")) == keys(part("audio", WAV))
+
+
+def test_the_strict_fetcher_reads_its_folders_and_nothing_else(tmp_path, served):
+    (folder := tmp_path / "public").mkdir()
+    for path in (inside := folder / "a clip.wav"), (outside := tmp_path / "private.wav"):
+        path.write_bytes(WAV)
+    (folder / "link.wav").symlink_to(outside)
+    for source in inside, inside.as_uri(), f"data:;base64,{encoded(WAV)}":
+        assert count(part("audio", source), fetch=fetch_within(folder)).audio_tokens == 7
+    for source in outside, folder / "link.wav", f"{folder}/../private.wav", folder / "gone", f"{served}/private.wav":
+        with pytest.raises(InputError, match="a folder that is allowed"):
+            count(part("audio", source), fetch=fetch_within(folder))
+    with pytest.raises(InputError, match="a folder that is allowed"):
+        count(part("audio", inside), fetch=fetch_within())
 
 
 def test_a_variable_can_switch_speech_off(monkeypatch):

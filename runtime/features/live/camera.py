@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from runtime.features.live.settings import CallSettings
 from runtime.features.voice_activity import SAMPLE_RATE
-from runtime.inputs import images, sizing
+from runtime.inputs import sizing
 from runtime.inputs.cache import MediaCache, content_key
 from runtime.inputs.media import Reader
 from runtime.inputs.messages import naming
@@ -31,7 +32,7 @@ def read_frame(config: Config, source: object, options: InputOptions) -> Frame:
     with naming("frame"):
         image = Reader(config, options, MediaCache(), 0).image(source)
         size = sizing.frame_size(config.vision, image.size, 1, ItemOptions(), options, FRAME_TOKENS)
-        pixels = images.resize(image.pixels(), size).contiguous()
+        pixels = torch.from_numpy(image.pixels(size))
     return Frame(pixels, content_key(content=pixels.numpy()))
 
 

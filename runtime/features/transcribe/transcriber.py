@@ -20,6 +20,7 @@ from runtime.features.speak import RETRY_SECONDS
 from runtime.features.transcribe.splitter import Clip, Splitter
 from runtime.features.voice_activity import SAMPLE_RATE
 from runtime.inputs.cache import MediaCache
+from runtime.inputs.cancellation import Cancellation, check_cancelled, watching
 from runtime.inputs.messages import naming
 from runtime.inputs.options import InputOptions
 from runtime.inputs.prepare import Preparer
@@ -43,10 +44,14 @@ _BASE_TOKENS, _TOKENS_PER_SECOND = 48, 24
 _REASONING_TOKENS = 4096
 _REPEATS = re.compile(r"(.{1,200}?)\1{4,}", re.DOTALL)
 _LOOP_CHARACTERS = 100  # "no, no, no, no, no" is speech
+_CHARACTERS_PER_SECOND = 40  # more than anyone says
+_ANY_LANGUAGE = ("auto", "automatic", "auto-detect", "detect", "none", "unknown")
 
 
 def transcription_prompt(language: str | None, translate_to: str | None, prompt: str | None) -> str:
     """The prompts under "Setting for Evaluation" in Qwen's README."""
+    if isinstance(language, str) and language.lower() in _ANY_LANGUAGE:
+        language = None
     if prompt is not None:
         if language or translate_to or not isinstance(prompt, str):
             raise InputError("prompt must be a string, and replaces language and translate_to")
@@ -58,7 +63,7 @@ def transcription_prompt(language: str | None, translate_to: str | None, prompt:
 
 
 def _language(given: object) -> str:
-    if isinstance(given, str):
+    if isinstance(given, str) and given.lower() not in _ANY_LANGUAGE:
         if name := LANGUAGES.get(re.split("[-_]", given.lower())[0]):
             return name
         if re.fullmatch(r"[A-Za-z]{4}[A-Za-z ]{0,36}", given):
@@ -70,12 +75,8 @@ def without_loops(text: str) -> str:
     return _REPEATS.sub(lambda run: run[1] if len(run[0]) >= _LOOP_CHARACTERS else run[0], text)
 
 
-def _looped(reply: Reply) -> bool:
-    return reply.finish_reason == "length" or without_loops(reply.text) != reply.text
-
-
 class Transcriber:
-    """Transcribes one recording at background priority. A clip whose text loops is tried once more."""
+    """Transcribes one recording at background priority. A clip whose text runs away is tried once more."""
 
     def __init__(
         self, engine: Engine, tokenizer: Tokenizer, prompt: str, options: Options, input_options: InputOptions
@@ -87,13 +88,20 @@ class Transcriber:
         self._usage = Usage(0)
         self._reasoning_tokens = 0  # allowed for once the checkpoint is seen to reason
         self._begun = False
+        self._cancellation = input_options.cancellation or Cancellation()
 
     def run(
-        self, audio: object, max_seconds: float, progress: bool, on_segment: Callable[[Segment], object] | None
+        self,
+        audio: object,
+        max_seconds: float,
+        progress: bool,
+        on_segment: Callable[[Segment], object] | None,
+        audio_track: int | None = None,
     ) -> Transcript:
         between(1.0, 600.0).check("max_segment_seconds", max_seconds)
         splitter, segments = Splitter(max_seconds), []
-        with naming("audio"), Recording(audio, SAMPLE_RATE, self._input_options) as recording:
+        recording = Recording(audio, SAMPLE_RATE, self._input_options, audio_track)
+        with watching(self._cancellation), naming("audio"), recording:
             hidden = None if progress else True  # None shows it on a terminal only
             with tqdm(total=recording.seconds, desc="Transcribing", unit="s", unit_scale=True, disable=hidden) as bar:
                 with closing(self._segments(splitter.split(recording))) as made:
@@ -135,24 +143,39 @@ class Transcriber:
                 if not self._begun:  # later on, waiting beats losing the work so far
                     raise
                 time.sleep(RETRY_SECONDS)
+                check_cancelled()
             else:
                 self._begun = True
                 return events
 
     def _finish(self, clip: Clip, events: Events) -> Segment:
-        reply = self._count(events.reply())
+        reply = self._reply(events)
         if reply.reasoning:
             self._reasoning_tokens = _REASONING_TOKENS
-        if _looped(reply):
+        if retried := self._ran_away(clip, reply):
             # A greedy loop repeats for ever; a little chance and a penalty lead out of it.
             again = self._options.changed(
                 temperature=0.4, repetition_penalty=1.1, seed=self._options.given.get("seed") or 0
             )
-            reply = self._count(self._start(clip, again).reply())
+            reply = self._reply(self._start(clip, again))
         start, end = clip.start / SAMPLE_RATE, (clip.start + len(clip.samples)) / SAMPLE_RATE
-        return Segment(start, end, without_loops(reply.text).strip(), _looped(reply))
+        ran_away = self._ran_away(clip, reply)
+        text = without_loops(reply.text) if ran_away else reply.text
+        return Segment(start, end, text.strip(), looped=ran_away or reply.finish_reason == "length", retried=retried)
 
-    def _count(self, reply: Reply) -> Reply:
+    def _ran_away(self, clip: Clip, reply: Reply) -> bool:
+        """People repeat themselves too. A loop never ends, or has more words than the clip has time for."""
+        if reply.finish_reason == "length" and "max_tokens" not in self._options.given:
+            return True
+        sayable = _LOOP_CHARACTERS + _CHARACTERS_PER_SECOND * len(clip.samples) / SAMPLE_RATE
+        return len(reply.text) > sayable and without_loops(reply.text) != reply.text
+
+    def _reply(self, events: Events) -> Reply:
+        try:
+            with self._cancellation.calling(events.close):
+                reply = events.reply()
+        finally:
+            check_cancelled()  # in place of the error for a request that was closed
         names = "prompt_tokens", "audio_tokens", "cached_tokens", "completion_tokens"
         self._usage = Usage(**{name: getattr(self._usage, name) + getattr(reply.usage, name) for name in names})
         return reply
