@@ -43,9 +43,9 @@ def watching_routers(omni: Omni, watch: Callable[[Router, Tensor], object]) -> I
     }
     experts = model.ops.experts
 
-    def watched(x: Tensor, norm: Any, logits: Tensor, gate_up: Any, down: Any, routing: Any) -> Tensor:
+    def watched(x: Tensor, norm: Any, logits: Tensor, gate_up: Any, down: Any, routing: Any, *rest: Any) -> Tensor:
         watch(routers[id(routing)], logits[:, : routing.experts])
-        return experts(x, norm, logits, gate_up, down, routing)
+        return experts(x, norm, logits, gate_up, down, routing, *rest)
 
     with mock.patch.object(model.ops, "experts", watched):
         yield

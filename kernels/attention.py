@@ -1,15 +1,9 @@
-"""What the attention kernels share: the running softmax, the walk over pages, tile sizes, and the library kernels."""
+"""What the attention kernels share: the running softmax, the walk over pages, and tile sizes."""
 
 from __future__ import annotations
 
-import importlib
-import importlib.metadata
-
-import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from runtime.kernels.hardware import DeviceInfo
 from runtime.kernels.tuning import LaunchConfig
@@ -41,31 +35,20 @@ def cache_places(
 
 
 @triton.jit
-def attend_tile(q, k, v, visible, peak, mass, out):
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-    if visible is not None:
-        scores = tl.where(visible, scores, float("-inf"))
-    weights, decay, peak, mass = softmax_step(scores, peak, mass, q.shape[1])
-    return peak, mass, tl.dot(weights.to(v.dtype), v, out * decay, input_precision="ieee")
+def load_tile(
+    keys_ptr, values_ptr, pages_ptr, index, real, kv_head, TABLE_WIDTH: tl.constexpr, KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+):  # fmt: skip
+    """The keys and values at some positions. They pass the L1 cache, which may be stale before a kernel's wait."""
+    places = cache_places(pages_ptr, index, real, kv_head, TABLE_WIDTH, KV_HEADS, HEAD_DIM)
+    k = tl.load(keys_ptr + places, mask=real[:, None], other=0.0, cache_modifier=".cg")
+    return k, tl.load(values_ptr + places, mask=real[:, None], other=0.0, cache_modifier=".cg")
 
 
 @triton.jit
-def attend_pages(
-    q, q_index, keys_ptr, values_ptr, pages_ptr, kv_head, first, end, peak, mass, out, TABLE_WIDTH: tl.constexpr,
-    KV_HEADS: tl.constexpr, WINDOW: tl.constexpr, BLOCK_N: tl.constexpr,
-):  # fmt: skip
-    """Attend to cached positions [first, end). With q_index None they are whole tiles that every query sees."""
-    for start in range(first, end, BLOCK_N):
-        index = start + tl.arange(0, BLOCK_N)
-        real = index < end
-        places = cache_places(pages_ptr, index, real, kv_head, TABLE_WIDTH, KV_HEADS, q.shape[1])
-        k = tl.load(keys_ptr + places, mask=real[:, None], other=0.0)
-        v = tl.load(values_ptr + places, mask=real[:, None], other=0.0)
-        if q_index is None:
-            peak, mass, out = attend_tile(q, k, v, None, peak, mass, out)
-        else:
-            peak, mass, out = attend_tile(q, k, v, sees(q_index, index, real, WINDOW), peak, mass, out)
-    return peak, mass, out
+def accumulate(scores, v, peak, mass, out):
+    weights, decay, peak, mass = softmax_step(scores, peak, mass, v.shape[1])
+    return peak, mass, tl.dot(weights.to(v.dtype), v, out * decay, input_precision="ieee")
 
 
 @triton.jit
@@ -77,37 +60,15 @@ def sees(q_index, k_index, real, WINDOW: tl.constexpr):
     return visible
 
 
-def flash_configs(gpu: DeviceInfo, queries: int, itemsize: int, *, libraries: bool) -> list[LaunchConfig]:
-    """Candidates for `queries` rows in all, over every head."""
+def flash_configs(gpu: DeviceInfo, itemsize: int, *, crowded: bool, paged: bool) -> list[LaunchConfig]:
+    """The default is first. `crowded` says that tall tiles would fill the GPU."""
     if itemsize > 2:
         return [LaunchConfig(m=32, n=32, stages=2)]
-    stages = 3 if gpu.shared_memory > 160_000 else 2
-    small, large = LaunchConfig(m=64, n=64, stages=stages), LaunchConfig(m=128, n=64, warps=8, stages=stages)
-    ours = [large, small] if queries >= 128 * gpu.multiprocessors else [small, large]
-    ours.append(LaunchConfig(m=32, n=64, stages=2))
-    if gpu.shared_memory > 200_000:
-        ours += [LaunchConfig(m=128, n=128, warps=8, stages=3), LaunchConfig(m=128, n=64, warps=8, stages=5)]
-    if not libraries:
-        return ours
-    installed = any(importlib.metadata.distributions(name="flash-attn-4"))
-    return ours + [LaunchConfig(library=name) for name in (("torch", "flash") if installed else ("torch",))]
-
-
-def dense(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, library: str = "torch") -> Tensor:
-    """Attention over [batch, rows, heads, size]. Causal queries are the last rows of the keys."""
-    if library == "flash":
-        out = importlib.import_module("flash_attn.cute").flash_attn_func(q, k, v, causal=causal)
-        return out[0] if isinstance(out, tuple) else out  # type: ignore[no-any-return]
-    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-    rows, keys = q.shape[2], k.shape[2]
-    if not causal or rows == keys:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True).transpose(1, 2)
-    if q.is_cuda:
-        # This mask reaches the fused kernels. It takes a second to import, which warming up absorbs.
-        from torch.nn.attention.bias import causal_lower_right
-
-        mask: Tensor = causal_lower_right(rows, keys)
-    else:
-        mask = q.new_ones((rows, keys), dtype=torch.bool).tril_(keys - rows)
-    k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], 1) for part in (k, v))  # not all take grouped heads
-    return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
+    # Looking up a page takes stages of its own, so it takes five to keep a tile in flight beside the one in use.
+    stages = 5 if paged else 3
+    roomy = gpu.shared_memory > 160_000
+    n = 64 if roomy or not paged else 32
+    small, large = LaunchConfig(m=64, n=n, stages=stages), LaunchConfig(m=128, n=n, warps=8, stages=stages)
+    # A tall tile reads each page for more rows. Without pages the small one is better: several share a multiprocessor.
+    ours = [large, small] if crowded and paged else [small, large]
+    return [*ours, LaunchConfig(m=128, n=128, warps=8, stages=stages)] if gpu.shared_memory > 200_000 else ours

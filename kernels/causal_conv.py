@@ -16,12 +16,13 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
-from runtime.kernels import hardware
+from runtime.kernels import hardware, prefetch
 from runtime.kernels.hardware import await_inputs
 from runtime.kernels.history import History, Packets, extend, load_rows, save_tails, stream_places
-from runtime.kernels.matmul import matrix_config
+from runtime.kernels.tiling import Product, matrix_config
+from runtime.kernels.tuning import LaunchConfig
 
 
 class Conv(NamedTuple):
@@ -69,46 +70,14 @@ def _sine_squared(x):
     return sine * sine
 
 
-# No size is a compile-time constant, so that the network's thirty convolutions share a few binaries.
-@triton.jit(do_not_specialize=["streams", "length", "rate", "start", "delay", "step", "reach", "taps"])
-def causal_conv_kernel(
-    x_ptr, weight_ptr, bias_ptr, snake_ptr, residual_ptr, activated_ptr, plain_ptr, tails_ptr, slots_ptr, done_ptr,
-    counts_ptr, parity_ptr, streams, length, rate, start, delay, step, reach, N, OUT, C, taps, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
-    column_tiles, depth_tiles = tl.cdiv(N, BLOCK_N), tl.cdiv(C, BLOCK_K)
-    tile, k = tl.program_id(0), tl.arange(0, BLOCK_K)
-    if tails_ptr is not None:
-        extra = tile - tl.cdiv(streams * length, BLOCK_M) * column_tiles
-        if extra >= 0:  # the programs after the product's own keep the state
-            await_inputs(CHAINED)
-            row, channel = extra // depth_tiles * BLOCK_M + tl.arange(0, BLOCK_M), extra % depth_tiles * BLOCK_K + k
-            save_tails(
-                x_ptr, tails_ptr, slots_ptr, done_ptr, counts_ptr, parity_ptr, streams, length, rate, start, row,
-                channel, reach, C,
-            )  # fmt: skip
-            return
-    m = tile // column_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    n = tile % column_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
-    real = m < streams * length
-    if tails_ptr is not None:
-        in_packet_ptrs, in_tail_ptrs, first = stream_places(
-            x_ptr, tails_ptr, slots_ptr, done_ptr, parity_ptr, m // length, real, length, rate, start, reach, C
-        )
-    await_inputs(CHAINED)
-    y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    tap, turn = 0, 0
-    for _ in range(taps * depth_tiles):  # one loop, so that loads run ahead across taps
-        c = turn * BLOCK_K + k
-        if tails_ptr is None:
-            rows = tl.load(x_ptr + m[:, None] * C + c[None, :], mask=real[:, None] & (c < C)[None, :], other=0.0)
-        else:
-            rows = load_rows(in_packet_ptrs, in_tail_ptrs, first, m % length - delay - tap * step, real, c, C)
-        w_ptrs = weight_ptr + (n[:, None] * taps + tap) * C + c[None, :]
-        w = tl.load(w_ptrs, mask=(n < N)[:, None] & (c < C)[None, :], other=0.0)
-        y = tl.dot(rows, tl.trans(w), y, input_precision="ieee")
-        tap, turn = tl.where(turn + 1 < depth_tiles, tap, tap + 1), tl.where(turn + 1 < depth_tiles, turn + 1, 0)
+@triton.jit
+def _load_weights(weight_ptr, n, tap, c, taps, N, C):
+    w_ptrs = weight_ptr + (n[:, None] * taps + tap) * C + c[None, :]
+    return tl.trans(tl.load(w_ptrs, mask=(n < N)[:, None] & (c < C)[None, :], other=0.0))
 
+
+@triton.jit
+def _finish(y, m, n, real, bias_ptr, snake_ptr, residual_ptr, activated_ptr, plain_ptr, N, OUT):
     place, inside = m[:, None] * N + n[None, :], real[:, None] & (n < N)[None, :]
     y += tl.load(bias_ptr + n % OUT).to(tl.float32)[None, :]
     if residual_ptr is not None:
@@ -123,6 +92,62 @@ def causal_conv_kernel(
         tl.store(activated_ptr + place, y + depth * _sine_squared(y * alpha), mask=inside)
 
 
+# No size is a compile-time constant, so that the network's thirty convolutions share a few binaries.
+@triton.jit(
+    do_not_specialize=["streams", "length", "rate", "start", "delay", "step", "reach", "taps", *prefetch.UNSPECIALISED]
+)
+def causal_conv_kernel(
+    x_ptr, weight_ptr, bias_ptr, snake_ptr, residual_ptr, activated_ptr, plain_ptr, tails_ptr, slots_ptr, done_ptr,
+    counts_ptr, parity_ptr, ahead_ptr, ahead_bytes, ahead_share, streams, length, rate, start, delay, step, reach, N,
+    OUT, C, taps, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_REST: tl.constexpr, BLOCK_K: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    """A tile is BLOCK_N + BLOCK_REST columns wide, so that 96 channels fit it. One column is a dot product."""
+    column_tiles, depth_tiles = tl.cdiv(N, BLOCK_N + BLOCK_REST), tl.cdiv(C, BLOCK_K)
+    tile, k = tl.program_id(0), tl.arange(0, BLOCK_K)
+    if tails_ptr is not None:
+        extra = tile - tl.cdiv(streams * length, BLOCK_M) * column_tiles
+        if extra >= 0:  # the programs after the product's own keep the state
+            await_inputs(CHAINED)
+            row, channel = extra // depth_tiles * BLOCK_M + tl.arange(0, BLOCK_M), extra % depth_tiles * BLOCK_K + k
+            save_tails(
+                x_ptr, tails_ptr, slots_ptr, done_ptr, counts_ptr, parity_ptr, streams, length, rate, start, row,
+                channel, reach, C,
+            )  # fmt: skip
+            return
+    prefetch.prefetch(ahead_ptr, ahead_bytes, ahead_share, tile)
+    m = tile // column_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
+    first_column = tile % column_tiles * (BLOCK_N + BLOCK_REST)
+    n, real = first_column + tl.arange(0, BLOCK_N), m < streams * length
+    if tails_ptr is not None:
+        in_packet_ptrs, in_tail_ptrs, first = stream_places(
+            x_ptr, tails_ptr, slots_ptr, done_ptr, parity_ptr, m // length, real, length, rate, start, reach, C
+        )
+    await_inputs(CHAINED)
+    y = tl.zeros((BLOCK_M, BLOCK_K if BLOCK_N == 1 else BLOCK_N), tl.float32)
+    if BLOCK_REST > 0:
+        n_rest, y_rest = first_column + BLOCK_N + tl.arange(0, BLOCK_REST), tl.zeros((BLOCK_M, BLOCK_REST), tl.float32)
+    tap, turn = 0, 0
+    for _ in range(taps * depth_tiles):  # one loop, so that loads run ahead across taps
+        c = turn * BLOCK_K + k
+        if tails_ptr is None:
+            rows = tl.load(x_ptr + m[:, None] * C + c[None, :], mask=real[:, None] & (c < C)[None, :], other=0.0)
+        else:
+            rows = load_rows(in_packet_ptrs, in_tail_ptrs, first, m % length - delay - tap * step, real, c, C)
+        if BLOCK_N == 1:
+            y += rows.to(tl.float32) * tl.load(weight_ptr + tap * C + c, mask=c < C, other=0.0).to(tl.float32)[None, :]
+        else:
+            y = tl.dot(rows, _load_weights(weight_ptr, n, tap, c, taps, N, C), y, input_precision="ieee")
+        if BLOCK_REST > 0:
+            y_rest = tl.dot(rows, _load_weights(weight_ptr, n_rest, tap, c, taps, N, C), y_rest, input_precision="ieee")
+        tap, turn = tl.where(turn + 1 < depth_tiles, tap, tap + 1), tl.where(turn + 1 < depth_tiles, turn + 1, 0)
+    if BLOCK_N == 1:
+        y = tl.sum(y, 1)[:, None]
+    _finish(y, m, n, real, bias_ptr, snake_ptr, residual_ptr, activated_ptr, plain_ptr, N, OUT)
+    if BLOCK_REST > 0:
+        _finish(y_rest, m, n_rest, real, bias_ptr, snake_ptr, residual_ptr, activated_ptr, plain_ptr, N, OUT)
+
+
 def launch(
     x: Tensor, conv: Conv, history: History | None, packets: Packets, residual: Tensor | None = None,
     *, plain: bool = False,
@@ -130,18 +155,24 @@ def launch(
     (columns, taps, channels), rows, streams = conv.weight.shape, x.shape[0], packets.slots.shape[0]
     gpu = hardware.device_info(x.device)
     width = conv.bias.shape[0]
-    config = matrix_config(gpu, f"causal_conv{taps}", (rows, columns, channels), x.element_size())
+    if columns == 1:  # a program's taps read the same rows again, from its L1 cache
+        config = LaunchConfig(m=32, n=1, k=min(128, next_power_of_2(channels)))
+    else:
+        work = Product(rows, columns, channels, x.element_size(), uneven=True)
+        config = matrix_config(gpu, f"causal_conv{taps}", work)
     shape = (rows * columns // width, width)
     activated = x.new_empty(shape, dtype=torch.float32 if conv.snake is None else x.dtype)
     y = x.new_empty(shape) if plain else None
     products = cdiv(rows, config.m) * cdiv(columns, config.n)
     keepers = cdiv(streams * conv.reach, config.m) * cdiv(channels, config.k)
     tails, rate, start = history or (None, 0, 0)
+    main = 1 << (config.n.bit_length() - 1)
     causal_conv_kernel[products + keepers,](
         x_ptr=x, weight_ptr=conv.weight, bias_ptr=conv.bias, snake_ptr=conv.snake, residual_ptr=residual,
-        activated_ptr=activated, plain_ptr=y, tails_ptr=tails, **packets.pointers, streams=streams,
-        length=rows // streams, rate=rate, start=start, delay=conv.delay, step=conv.step, reach=conv.reach, N=columns,
-        OUT=width, C=channels, taps=taps, BLOCK_M=config.m, BLOCK_N=config.n, BLOCK_K=config.k, **config.options,
+        activated_ptr=activated, plain_ptr=y, tails_ptr=tails, **packets.pointers,
+        **prefetch.arguments(gpu, conv.weight, products), streams=streams, length=rows // streams, rate=rate,
+        start=start, delay=conv.delay, step=conv.step, reach=conv.reach, N=columns, OUT=width, C=channels, taps=taps,
+        BLOCK_M=config.m, BLOCK_N=main, BLOCK_REST=config.n - main, BLOCK_K=config.k, **config.options,
         **hardware.chained(gpu),
     )  # fmt: skip
     return activated, y

@@ -2,7 +2,7 @@
 
 Each sequence brings the same few new rows: one token, MTP's first two, or a packet's frames. qkv is
 [sequences * rows, packed heads], and the result replaces its queries; the rest of it is scratch. A long cache is split
-among programs, and a second launch merges their sums in a fixed order.
+among programs, and the last of them to finish merges their sums in a fixed order.
 """
 
 from __future__ import annotations
@@ -17,10 +17,11 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
-from runtime.kernels import hardware, rope
-from runtime.kernels.attention import NO_SCORE, PAGE_SIZE, attend_pages, attend_tile, cache_places, sees
+from runtime.kernels import hardware, rope, tuning
+from runtime.kernels.attention import NO_SCORE, PAGE, PAGE_SIZE, accumulate, cache_places, load_tile, sees
 from runtime.kernels.hardware import await_inputs
 from runtime.kernels.rope import Heads, Rotation, load_rotated
+from runtime.kernels.tuning import LaunchConfig
 
 UNSPLIT_POSITIONS = 256
 
@@ -34,6 +35,7 @@ class DecodeBatch:
     starts: Tensor  # int32 [sequences]: positions already cached
     rows: int = 1
     window: int = 0
+    arrivals: Tensor | None = None  # int32 [sequences * KV heads], zero between calls. Without it, nothing is split.
 
     @cached_property
     def reference_plan(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -60,102 +62,129 @@ def reference(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, batc
     q.copy_(F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True))
 
 
+@triton.jit
+def _attend(q, k, v, visible, peak, mass, out):
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    return accumulate(tl.where(visible, scores, float("-inf")), v, peak, mass, out)
+
+
+@triton.jit
+def _merge(partial_ptr, log_mass_ptr, first_part, real, splits, HEAD_DIM: tl.constexpr, SPLITS: tl.constexpr):
+    """float32 [queries, HEAD_DIM] from each query's first `splits` parts, which other programs have just written."""
+    AT_ONCE: tl.constexpr = min(8, SPLITS)
+    every = tl.arange(0, SPLITS)[None, :]
+    written = real[:, None] & (every < splits)
+    log_mass = tl.load(log_mass_ptr + first_part[:, None] + every, mask=written, other=NO_SCORE, cache_modifier=".cg")
+    top = tl.max(log_mass, 1)[:, None]
+    out = tl.zeros((first_part.shape[0], HEAD_DIM), tl.float32)
+    for first in tl.range(0, splits, AT_ONCE, num_stages=1):
+        some = first + tl.arange(0, AT_ONCE)[None, :]
+        part, mask = first_part[:, None] + some, real[:, None] & (some < splits)
+        part_ptrs = partial_ptr + part[:, :, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, None, :]
+        parts = tl.load(part_ptrs, mask=mask[:, :, None], other=0.0, cache_modifier=".cg")
+        weights = tl.exp2(tl.load(log_mass_ptr + part, mask=mask, other=NO_SCORE, cache_modifier=".cg") - top)
+        out += tl.sum(parts * weights[:, :, None], 1)
+    return out / tl.sum(tl.exp2(log_mass - top), 1)[:, None]
+
+
 @triton.jit(do_not_specialize=["rows", "least_share"])
 def decode_attention_kernel(
     qkv_ptr, cos_ptr, sin_ptr, gains_ptr, eps, keys_ptr, values_ptr, table_ptr, slots_ptr, starts_ptr, partial_ptr,
-    partial_mass_ptr, rows, least_share, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SPLITS: tl.constexpr, BLOCK_Q: tl.constexpr,
-    BLOCK_NEW: tl.constexpr, BLOCK_N: tl.constexpr, CHAINED: tl.constexpr,
+    log_mass_ptr, arrivals_ptr, rows, least_share, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOW: tl.constexpr, SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_N: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     sequence, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     GROUP: tl.constexpr = Q_HEADS // KV_HEADS
-    i, d = tl.arange(0, BLOCK_Q), tl.arange(0, HEAD_DIM)[None, :]
-    real = i < rows * GROUP
-    q_row, q_head = sequence * rows + i // GROUP, kv_head * GROUP + i % GROUP
-    part = (q_row * Q_HEADS + q_head) * SPLITS + split
+    PACKED_HEADS: tl.constexpr = Q_HEADS + 2 * KV_HEADS
     cached = tl.load(starts_ptr + sequence)
     pages_ptr = table_ptr + tl.load(slots_ptr + sequence) * TABLE_WIDTH
     oldest = tl.maximum(cached + 1 - WINDOW, 0) if WINDOW > 0 else 0
     share = tl.maximum(tl.cdiv(cached - oldest, SPLITS * BLOCK_N) * BLOCK_N, least_share)
     first = oldest + split * share
-    await_inputs(CHAINED)
+    end = tl.minimum(first + share, cached)
     if SPLITS > 1:
         if (split > 0) & (first >= cached):
-            tl.store(partial_mass_ptr + part, float("-inf"), mask=real)
+            await_inputs(CHAINED)
             return
-
-    q_ptrs = qkv_ptr + (q_row * (Q_HEADS + 2 * KV_HEADS) + q_head) * HEAD_DIM
-    q = load_rotated(q_ptrs, q_row, real, cos_ptr, sin_ptr, gains_ptr, tl.zeros_like(i), eps, HEAD_DIM).to(
-        keys_ptr.dtype.element_ty
-    )
-    q_index = cached + i // GROUP
-    peak, mass = tl.full((BLOCK_Q,), NO_SCORE, tl.float32), tl.zeros((BLOCK_Q,), tl.float32)
-    out = tl.zeros((BLOCK_Q, HEAD_DIM), tl.float32)
-    if split == 0:  # the new rows are used from registers, so no program waits for another's write
-        j = tl.arange(0, BLOCK_NEW)
-        new, k_row = j < rows, sequence * rows + j
-        k_ptrs = qkv_ptr + (k_row * (Q_HEADS + 2 * KV_HEADS) + Q_HEADS + kv_head) * HEAD_DIM
-        k = load_rotated(k_ptrs, k_row, new, cos_ptr, sin_ptr, gains_ptr, tl.zeros_like(j) + 1, eps, HEAD_DIM).to(
-            q.dtype
-        )
-        v = tl.load(k_ptrs[:, None] + KV_HEADS * HEAD_DIM + d, mask=new[:, None], other=0.0)
-        places = cache_places(pages_ptr, cached + j, new, kv_head, TABLE_WIDTH, KV_HEADS, HEAD_DIM)
-        tl.store(keys_ptr + places, k, mask=new[:, None])
-        tl.store(values_ptr + places, v, mask=new[:, None])
-        peak, mass, out = attend_tile(q, k, v, sees(q_index, cached + j, new, WINDOW), peak, mass, out)
-    end = tl.minimum(first + share, cached)
-    peak, mass, out = attend_pages(
-        q, q_index, keys_ptr, values_ptr, pages_ptr, kv_head, first, end, peak, mass, out, TABLE_WIDTH, KV_HEADS,
-        WINDOW, BLOCK_N,
-    )  # fmt: skip
-    mass = tl.maximum(mass, 1e-30)
-    if SPLITS == 1:
-        tl.store(q_ptrs[:, None] + d, out / mass[:, None], mask=real[:, None])
-    else:
-        tl.store(partial_ptr + part[:, None] * HEAD_DIM + d, out / mass[:, None], mask=real[:, None])
-        tl.store(partial_mass_ptr + part, peak + tl.log2(mass), mask=real)
-
-
-@triton.jit
-def merge_splits_kernel(
-    partial_ptr, partial_mass_ptr, qkv_ptr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    SPLITS: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
-    row, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, HEAD_DIM)
-    part = (row * Q_HEADS + head) * SPLITS + tl.arange(0, SPLITS)
+    # What is cached does not depend on the launch before this one, so the first tile is asked for at once.
+    index = first + tl.arange(0, BLOCK_N)
+    k, v = load_tile(keys_ptr, values_ptr, pages_ptr, index, index < end, kv_head, TABLE_WIDTH, KV_HEADS, HEAD_DIM)
+    # One tile holds the queries and, after them, the new keys, so that they are normed and rotated together.
+    i, d = tl.arange(0, BLOCK_M), tl.arange(0, HEAD_DIM)[None, :]
+    real = i < rows * GROUP
+    new = (i >= rows * GROUP) & (i < rows * (GROUP + 1))
+    step = tl.where(real, i // GROUP, i - rows * GROUP)
+    q_row, q_head, q_index = sequence * rows + step, kv_head * GROUP + i % GROUP, cached + step
+    q_ptrs = qkv_ptr + (q_row * PACKED_HEADS + tl.where(real, q_head, Q_HEADS + kv_head)) * HEAD_DIM
+    places = cache_places(pages_ptr, q_index, new, kv_head, TABLE_WIDTH, KV_HEADS, HEAD_DIM)
     await_inputs(CHAINED)
-    log_mass = tl.load(partial_mass_ptr + part)
-    part_ptrs = partial_ptr + part[:, None] * HEAD_DIM + d[None, :]
-    parts = tl.load(part_ptrs, mask=(log_mass > float("-inf"))[:, None], other=0.0)
-    weights = tl.exp2(log_mass - tl.max(log_mass))
-    out_ptrs = qkv_ptr + (row * (Q_HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + d
-    tl.store(out_ptrs, tl.sum(parts * weights[:, None], 0) / tl.sum(weights))
+
+    new_v = tl.load(q_ptrs[:, None] + KV_HEADS * HEAD_DIM + d, mask=new[:, None], other=0.0)
+    q = load_rotated(q_ptrs, q_row, real | new, cos_ptr, sin_ptr, gains_ptr, new.to(tl.int32), eps, HEAD_DIM).to(
+        k.dtype
+    )
+    peak, mass = tl.full((BLOCK_M,), NO_SCORE, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    out = tl.zeros((BLOCK_M, HEAD_DIM), tl.float32)
+    peak, mass, out = _attend(q, k, v, sees(q_index, index, index < end, WINDOW), peak, mass, out)
+    if split == 0:  # the new rows are used from registers, so no program waits for another's write
+        tl.store(keys_ptr + places, q, mask=new[:, None])
+        tl.store(values_ptr + places, new_v, mask=new[:, None])
+        peak, mass, out = _attend(q, q, new_v, sees(q_index, q_index, new, WINDOW), peak, mass, out)
+    if TABLE_WIDTH * PAGE > BLOCK_N:
+        for start in range(first + BLOCK_N, end, BLOCK_N):
+            later = start + tl.arange(0, BLOCK_N)
+            later_k, later_v = load_tile(
+                keys_ptr, values_ptr, pages_ptr, later, later < end, kv_head, TABLE_WIDTH, KV_HEADS, HEAD_DIM
+            )
+            peak, mass, out = _attend(q, later_k, later_v, sees(q_index, later, later < end, WINDOW), peak, mass, out)
+    mass = tl.maximum(mass, 1e-30)
+    out /= mass[:, None]
+    if SPLITS == 1:
+        tl.store(q_ptrs[:, None] + d, out, mask=real[:, None])
+    else:
+        splits = tl.cdiv(cached - oldest, share)
+        if splits <= 1:
+            tl.store(q_ptrs[:, None] + d, out, mask=real[:, None])
+            return
+        part = (q_row * Q_HEADS + q_head) * SPLITS + split
+        tl.store(partial_ptr + part[:, None] * HEAD_DIM + d, out, mask=real[:, None])
+        tl.store(log_mass_ptr + part, peak + tl.log2(mass), mask=real)
+        tl.debug_barrier()  # every thread has written before one of them says so
+        arrivals_ptr += sequence * KV_HEADS + kv_head
+        if tl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == splits - 1:
+            tl.store(arrivals_ptr, 0)
+            g = tl.arange(0, BLOCK_Q)  # without the padding that the matrix units needed
+            row, head = sequence * rows + g // GROUP, kv_head * GROUP + g % GROUP
+            first_part = (row * Q_HEADS + head) * SPLITS
+            whole = _merge(partial_ptr, log_mass_ptr, first_part, g < rows * GROUP, splits, HEAD_DIM, SPLITS)
+            out_ptrs = qkv_ptr + (row * PACKED_HEADS + head)[:, None] * HEAD_DIM + d
+            tl.store(out_ptrs, whole, mask=(g < rows * GROUP)[:, None])
 
 
 def launch(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, batch: DecodeBatch) -> None:
     gpu = hardware.device_info(qkv.device)
     sequences, width = batch.slots.shape[0], batch.table.shape[1]
-    block_n = min(128 // qkv.element_size(), next_power_of_2(width * PAGE_SIZE))
+    queries = batch.rows * heads.queries // heads.keys  # of one program
+    tile = min(128, 16_384 // (heads.size * qkv.element_size()), next_power_of_2(width * PAGE_SIZE))
     # A full batch still splits, for the sake of its longest sequence, but in shares that spare the short ones.
     crowded = 4 * sequences * heads.keys > gpu.multiprocessors
-    most_splits = 8 if crowded else 32
-    splits = 1 if width * PAGE_SIZE <= UNSPLIT_POSITIONS else most_splits
-    partial = partial_mass = None
-    if splits > 1:
+    splits, partial, log_mass = 1, None, None
+    if batch.arrivals is not None and width * PAGE_SIZE > UNSPLIT_POSITIONS:
+        splits = 8 if crowded else 32
         partial = qkv.new_empty((qkv.shape[0], heads.queries, splits, heads.size), dtype=torch.float32)
-        partial_mass = partial.new_empty(partial.shape[:3])
-    block_q, block_new = (max(16, next_power_of_2(batch.rows * n)) for n in (heads.queries // heads.keys, 1))
-    stages = 5 if splits > 1 else 2  # looking up a page takes a stage of its own, so five keep two tiles in flight
+        log_mass = partial.new_empty(partial.shape[:3])
+        if not crowded:  # smaller shares put more programs to work, and leave more to merge
+            key = f"decode_attention {heads.queries}x{heads.size} b{qkv.element_size()}"
+            tile = tuning.choose(gpu, key, lambda: [LaunchConfig(n=tile), LaunchConfig(n=tile // 2)]).n
     decode_attention_kernel[sequences, heads.keys, splits](
         qkv_ptr=qkv, cos_ptr=rotation.cos, sin_ptr=rotation.sin, gains_ptr=heads.gains, eps=heads.eps,
         keys_ptr=cache[0], values_ptr=cache[1], table_ptr=batch.table, slots_ptr=batch.slots, starts_ptr=batch.starts,
-        partial_ptr=partial, partial_mass_ptr=partial_mass, rows=batch.rows,
-        least_share=4 * block_n if crowded else block_n, **heads.constants, TABLE_WIDTH=width, WINDOW=batch.window,
-        SPLITS=splits, BLOCK_Q=block_q, BLOCK_NEW=block_new, BLOCK_N=block_n, num_stages=stages,
+        partial_ptr=partial, log_mass_ptr=log_mass, arrivals_ptr=batch.arrivals if splits > 1 else None,
+        rows=batch.rows, least_share=4 * tile if crowded else tile, **heads.constants, TABLE_WIDTH=width,
+        WINDOW=batch.window, SPLITS=splits,
+        BLOCK_M=max(16, next_power_of_2(queries + batch.rows)), BLOCK_Q=next_power_of_2(queries) if splits > 1 else 0,
+        BLOCK_N=tile,
+        num_stages=5,  # looking up a page takes stages of its own, so five keep two tiles in flight
         **hardware.chained(gpu),
     )  # fmt: skip
-    if splits > 1:
-        merge_splits_kernel[qkv.shape[0], heads.queries](
-            partial_ptr=partial, partial_mass_ptr=partial_mass, qkv_ptr=qkv, **heads.constants, SPLITS=splits,
-            **hardware.chained(gpu),
-        )  # fmt: skip

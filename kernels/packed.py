@@ -1,10 +1,11 @@
-"""Quantised weights: one layout for 4-bit and 8-bit integers and FP8, and how kernels read it.
+"""Quantised weights: one layout for 4-bit and 8-bit integers and FP8. `unpack.py` is how kernels read it.
 
     weight[n, k] = value(code[n, k]) * scales[n, k // group]
 
-An integer's value is its code less 8 or 128; an FP8 code is E4M3. A row's codes are packed into int32 words, low bits
-first. Four words make a unit, one 128-bit load, and take pairs of codes in turn. That is how the matrix units deal a
-row among four threads, so a word is unpacked by the thread that multiplies it.
+An integer's value is its code less 8, 128 or its group's zero point; an FP8 code is E4M3. A row's codes are packed into
+int32 words. Four words make a unit, one 128-bit load, and take pairs of codes in turn. That is how the matrix units
+deal a row among four threads, so a word is unpacked by the thread that multiplies it. A pair lies at the same place in
+the two halves of its word, so one mask takes both.
 """
 
 from __future__ import annotations
@@ -13,19 +14,12 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
-
-from runtime.kernels import hardware
-from runtime.kernels.hardware import await_inputs
 
 QuantKind = Literal["fp8", "int8", "int4"]
 
 BITS: dict[QuantKind, int] = {"fp8": 8, "int8": 8, "int4": 4}
 SMALLEST_GROUP = 32  # a unit has one scale
-# `unpack` gives weights divided by this.
-SHRINK = tl.constexpr(2.0**40)
 
 
 class Scheme(NamedTuple):
@@ -122,11 +116,11 @@ class Packed:
             or (source.zeros is not None and not scheme.zero_points)
         ):
             source = Codes.nearest(source.dense(), scheme)
-        codes = source.codes.unflatten(-1, (-1, 16 // BITS[source.kind], 4, 2)).transpose(-2, -3)
+        codes = source.codes.unflatten(-1, (-1, 16 // BITS[source.kind], 4, 2)).movedim(-3, -1).flatten(-4)
         if source.kind == "int4":
-            codes = torch.add(codes[..., :1], codes[..., 1:], alpha=16)
+            codes = torch.add(codes[..., ::2], codes[..., 1::2], alpha=16)
         scales = source.scales_with_zeros(scheme.group) if scheme.zero_points else source.scales_for(scheme.group)
-        return cls(source.kind, codes.flatten(-4).view(torch.int32), scales, scheme.zero_points)
+        return cls(source.kind, codes.view(torch.int32), scales, scheme.zero_points)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -166,95 +160,9 @@ Matrix = Tensor | Packed
 def reference(weight: Matrix, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, Tensor):
         return weight
-    codes = split_words(weight.words, weight.kind).unflatten(-1, (-1, 4, 16 // BITS[weight.kind], 2))
+    codes = split_words(weight.words, weight.kind).unflatten(-1, (-1, 4, 2, 16 // BITS[weight.kind]))
     scales, zeros = weight.scales, None
     if weight.zero_points:
         bits = scales.view(torch.int32)
         scales, zeros = (bits & ~15).view(torch.float32), bits & 15
-    return Codes(weight.kind, codes.transpose(-2, -3).flatten(-4), scales, weight.scheme.group, zeros).dense().to(dtype)
-
-
-def arguments(weight: Matrix) -> dict[str, object]:
-    """The launch arguments that describe a plain or packed weight."""
-    if isinstance(weight, Tensor):
-        return {"weight_ptr": weight, "scales_ptr": None, "KIND": "", "GROUP": 0}
-    return {"weight_ptr": weight.words, "scales_ptr": weight.scales, "KIND": weight.kind, "GROUP": weight.scheme.group}
-
-
-@triton.jit
-def fetch(
-    words_ptr, scales_ptr, KIND: tl.constexpr, GROUP: tl.constexpr, rows, mask, start, K: tl.constexpr,
-    BLOCK_K: tl.constexpr, EVICT: tl.constexpr,
-):  # fmt: skip
-    """The words of a tile from weight `start` of each row, and the scale of each unit."""
-    PER_WORD: tl.constexpr = 8 if KIND == "int4" else 4
-    word = start // PER_WORD + tl.arange(0, BLOCK_K // PER_WORD)[None, :]
-    group = (start + tl.arange(0, BLOCK_K // (4 * PER_WORD))[None, :] * (4 * PER_WORD)) // GROUP
-    rows, mask = rows[:, None], mask[:, None]
-    word_ptrs = words_ptr + rows * (K // PER_WORD) + word
-    codes = tl.load(word_ptrs, mask=mask & (word < K // PER_WORD), other=0, eviction_policy=EVICT)
-    return codes, tl.load(scales_ptr + rows * (K // GROUP) + group, mask=mask & (group < K // GROUP), other=0.0)
-
-
-@triton.jit
-def _weight(words, scales, KIND: tl.constexpr, BIT: tl.constexpr):
-    """The weight whose code starts at BIT, with no conversion: those instructions run at an eighth of the rate.
-
-    Masked bits are read as a float32 that is the code's value times a tiny power of two, denormal for an integer. The
-    scale takes back all of that power but SHRINK, which float32's range has no room for.
-    """
-    if KIND == "fp8":
-        tiny = (words << (24 - BIT) >> 4) & -0x78100000  # the sign, four bits of exponent and three of mantissa
-        return tiny.to(tl.float32, bitcast=True) * (scales * (2.0**120 / SHRINK))
-    else:
-        LEVELS: tl.constexpr = 16 if KIND == "int4" else 256
-        tiny = (words.to(tl.uint32) >> (BIT // 16 * 16)) & ((LEVELS - 1) << (BIT % 16))
-        step, offset = scales * (2.0**149 / SHRINK / (1 << BIT % 16)), scales * (-LEVELS / 2 / SHRINK)
-        return tl.fma(tiny.to(tl.float32, bitcast=True), step, offset)
-
-
-@triton.jit
-def _pair(words, scales, KIND: tl.constexpr, BIT: tl.constexpr):
-    return tl.join(_weight(words, scales, KIND, BIT), _weight(words, scales, KIND, BIT + (4 if KIND == "int4" else 8)))
-
-
-@triton.jit
-def unpack(words, scales, KIND: tl.constexpr):
-    """float32 weights / SHRINK, from what `fetch` gives."""
-    ROWS: tl.constexpr = scales.shape[0]
-    UNITS: tl.constexpr = scales.shape[1]
-    PAIRS: tl.constexpr = 4 if KIND == "int4" else 2
-    words, scales = tl.broadcast(tl.reshape(words, (ROWS, UNITS, 4)), scales.to(tl.float32)[:, :, None])
-    pairs = tl.join(_pair(words, scales, KIND, 0), _pair(words, scales, KIND, 16))
-    if KIND == "int4":
-        pairs = tl.join(pairs, tl.join(_pair(words, scales, KIND, 8), _pair(words, scales, KIND, 24)))
-    in_order = tl.permute(tl.reshape(pairs, (ROWS, UNITS, 4, 2, PAIRS)), (0, 1, 4, 2, 3))
-    return tl.reshape(in_order, (ROWS, UNITS * 8 * PAIRS))
-
-
-@triton.jit
-def unpack_kernel(
-    weight_ptr, scales_ptr, KIND: tl.constexpr, GROUP: tl.constexpr, out_ptr, N, K: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
-    n, start = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1) * BLOCK_K
-    codes, steps = fetch(weight_ptr, scales_ptr, KIND, GROUP, n, n < N, start, K, BLOCK_K, "evict_first")
-    await_inputs(CHAINED)
-    k = start + tl.arange(0, BLOCK_K)[None, :]
-    out_ptrs = out_ptr + n[:, None] * K + k
-    weights = unpack(codes, steps, KIND) * SHRINK
-    tl.store(out_ptrs, weights, mask=(n < N)[:, None] & (k < K))
-
-
-def launch(weight: Matrix, dtype: torch.dtype) -> Tensor:
-    """A plain copy of one matrix, for cuBLAS."""
-    if isinstance(weight, Tensor):
-        return weight
-    out = weight.words.new_empty(weight.shape, dtype=dtype)
-    columns, depth = weight.shape
-    n, k = 16, 512
-    unpack_kernel[triton.cdiv(columns, n), triton.cdiv(depth, k)](
-        **arguments(weight), out_ptr=out, N=columns, K=depth, BLOCK_N=n, BLOCK_K=k,
-        **hardware.chained(hardware.device_info(out.device)),
-    )  # fmt: skip
-    return out
+    return Codes(weight.kind, codes.movedim(-1, -3).flatten(-4), scales, weight.scheme.group, zeros).dense().to(dtype)

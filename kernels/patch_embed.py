@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.kernels import hardware
-from runtime.kernels.matmul import matrix_config
+from runtime.kernels.tiling import Product, matrix_config
 
 
 class PatchWeights(NamedTuple):
@@ -112,8 +112,8 @@ def launch(pixels: Tensor, grid: tuple[int, int, int], weights: PatchWeights) ->
         pixels = _line_order(pixels, weights.weight)
     out = weights.weight.new_empty((rows, columns))
     # One tile size for every image, so that none compiles while serving.
-    shape = (4096, columns, 3 * frames * patch * patch)
-    config = matrix_config(hardware.device_info(out.device), "patch_embed", shape, out.element_size())
+    work = Product(4096, columns, 3 * frames * patch * patch, out.element_size())
+    config = matrix_config(hardware.device_info(out.device), "patch_embed", work)
     patch_embed_kernel[triton.cdiv(columns, config.n), triton.cdiv(rows, config.m)](
         pixels_ptr=pixels, weight_ptr=weights.weight, bias_ptr=weights.bias, table_ptr=weights.table, out_ptr=out,
         rows=rows, height=grid[1], width=grid[2], frame_step=frame_step, scale=1 / (255 * weights.std),

@@ -5,6 +5,9 @@
 The noise is a hash of the row's key, a salt and the id, so a sample depends on nothing else in the batch. The top-k
 floor is found by bisection. For top-p, a winner with too much mass above it is rejected along with all below it; the
 noise stays the same, so the last winner is the exact argmax over the nucleus.
+
+A large vocabulary is cut into groups of ids. The top k ids all lie in the k groups with the highest peaks, so a small
+top-k is searched for in a shortlist of groups that fits in registers.
 """
 
 from __future__ import annotations
@@ -55,6 +58,7 @@ _FIELDS = tl.constexpr(len(SamplingParams._fields))
 
 # The most ids that one program scores. A larger vocabulary is scored by a launch of its own.
 BLOCK = 4096
+_GROUP = tl.constexpr(64)  # ids; a shortlist is one block of them
 
 
 def _mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
@@ -129,7 +133,9 @@ def _score(logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, 
         repetition, sampled = tl.load(row_params_ptr + 3), mark // _DRAWN
         scores = tl.where(mark < _PROMPTED, scores, tl.where(scores < 0, scores * repetition, scores / repetition))
         scores -= tl.where(sampled > 0, tl.load(row_params_ptr + 4), 0.0) + tl.load(row_params_ptr + 5) * sampled
-        scores = tl.where(mark & (_BARRED + _ENDING * (1 - tl.load(may_end_ptr + row))) != 0, float("-inf"), scores)
+        scores = tl.where(
+            mark & tl.where(tl.load(may_end_ptr + row) == 0, _BARRED | _ENDING, _BARRED) != 0, float("-inf"), scores
+        )
     temperature = tl.load(row_params_ptr)
     scores /= tl.where(temperature > 0, temperature, 1.0)
     # Anything that is not a number loses, so that the winner is always a valid id.
@@ -141,8 +147,8 @@ def _score(logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, 
 
 @triton.jit(do_not_specialize=["salt"])
 def score_kernel(
-    logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, salt, scored_ptr, peaks_ptr, leaders_ptr,
-    VOCAB: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, salt, scored_ptr, peaks_ptr, bests_ptr,
+    leaders_ptr, VOCAB: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     row, block = tl.program_id(0), tl.program_id(1)
     ids = block * BLOCK + tl.arange(0, BLOCK)
@@ -151,8 +157,9 @@ def score_kernel(
     tl.store(scored_ptr + 2 * row * BLOCKS * BLOCK + ids, scores)
     tl.store(scored_ptr + (2 * row + 1) * BLOCKS * BLOCK + ids, noisy)
     best, leader = tl.max(noisy, 0, return_indices=True)
-    tl.store(peaks_ptr + 2 * row * BLOCKS + block, tl.max(scores))
-    tl.store(peaks_ptr + (2 * row + 1) * BLOCKS + block, best)
+    group = (row * BLOCKS + block) * (BLOCK // _GROUP) + tl.arange(0, BLOCK // _GROUP)
+    tl.store(peaks_ptr + group, tl.max(tl.reshape(scores, (BLOCK // _GROUP, _GROUP)), 1))
+    tl.store(bests_ptr + row * BLOCKS + block, best)
     tl.store(leaders_ptr + row * BLOCKS + block, block * BLOCK + leader)
 
 
@@ -182,46 +189,85 @@ def _winner(scores, noisy, floor, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
     return winner, tl.sum(tl.where(ids == winner, plain, 0.0))
 
 
+@triton.jit
+def _floor(scores, top, least, most, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
+    """A floor with `least` to `most` scores above it, or as few more as ties allow. With `least` 0, a low one."""
+    # The noise spans less than 20, so nothing further below the top can win.
+    floor, ceiling = top - tl.maximum(32.0, tl.abs(top) * 1e-6), top
+    middle = 0.5 * (floor + ceiling)
+    searching = least > 0
+    while searching:
+        count = _above(scores, middle, top, True, BLOCKS, BLOCK)
+        floor, ceiling = tl.where(count >= least, middle, floor), tl.where(count >= least, ceiling, middle)
+        middle = 0.5 * (floor + ceiling)
+        searching = ((count < least) | (count > most)) & (floor < middle) & (middle < ceiling)
+    return floor
+
+
+@triton.jit
+def _search(scores, noisy, top, top_k, top_p, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
+    """The winner's place among the scores."""
+    floor = _floor(scores, top, top_k, top_k, BLOCKS, BLOCK)
+    place, score = _winner(scores, noisy, floor, BLOCKS, BLOCK)
+    if top_p < 1:
+        nucleus = top_p * _above(scores, floor, top, False, BLOCKS, BLOCK)
+        while (score < top) & (_above(scores, score, top, False, BLOCKS, BLOCK) >= nucleus):
+            place, score = _winner(scores, noisy, score, BLOCKS, BLOCK)
+    return place
+
+
+@triton.jit
+def _search_large(scored_ptr, peaks_ptr, shortlist_ptr, top_k, top_p, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
+    """The winner in a vocabulary of several blocks."""
+    ROOM: tl.constexpr = BLOCK // _GROUP
+    group, lane = tl.arange(0, triton.next_power_of_2(BLOCKS * ROOM)), tl.arange(0, BLOCK)
+    peaks = tl.load(peaks_ptr + group, mask=group < BLOCKS * ROOM, other=float("-inf"))
+    top = tl.max(peaks)
+    listed = peaks > _floor(peaks, top, tl.where(top_k <= ROOM, top_k, 0.0), ROOM, 1, group.shape[0])
+    count = tl.sum(listed.to(tl.int32))
+    if count <= ROOM:
+        tl.store(shortlist_ptr + tl.cumsum(listed.to(tl.int32), 0) - 1, group, mask=listed)
+        tl.debug_barrier()
+        real = lane // _GROUP < count
+        ids = tl.load(shortlist_ptr + lane // _GROUP, mask=real, other=0) * _GROUP + lane % _GROUP
+        scores = tl.load(scored_ptr + ids, mask=real, other=float("-inf"))
+        noisy = tl.load(scored_ptr + BLOCKS * BLOCK + ids, mask=real, other=float("-inf"))
+        token = tl.sum(tl.where(lane == _search(scores, noisy, top, top_k, top_p, 1, BLOCK), ids, 0))
+    else:
+        token = _search(scored_ptr + lane, scored_ptr + BLOCKS * BLOCK + lane, top, top_k, top_p, BLOCKS, BLOCK)
+    return token
+
+
 @triton.jit(do_not_specialize=["salt", "out_stride"], do_not_specialize_on_alignment=["out_ptr"])
 def sample_kernel(
-    logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, salt, scored_ptr, peaks_ptr, leaders_ptr,
-    out_ptr, out_stride, table_ptr, embedded_ptr, VOCAB: tl.constexpr, HIDDEN_SIZE: tl.constexpr, BLOCKS: tl.constexpr,
-    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, salt, scored_ptr, peaks_ptr, bests_ptr,
+    leaders_ptr, shortlist_ptr, out_ptr, out_stride, table_ptr, embedded_ptr, VOCAB: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    row, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    row = tl.program_id(0)
     slot = tl.load(slots_ptr + row)
     await_inputs(CHAINED)
     row_params_ptr = params_ptr + slot * _FIELDS
     temperature, top_k, top_p = tl.load(row_params_ptr), tl.load(row_params_ptr + 1), tl.load(row_params_ptr + 2)
+    truncated = (temperature > 0) & ((top_k > 0) | (top_p < 1))
     if BLOCKS == 1:
         scores, noisy = _score(
-            logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, salt, row, lane, VOCAB
+            logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, salt, row, tl.arange(0, BLOCK), VOCAB
         )
-        top, token = tl.max(scores), tl.argmax(noisy, 0)
+        if truncated:
+            token = _search(scores, noisy, tl.max(scores), top_k, top_p, 1, BLOCK)
+        else:
+            token = tl.argmax(noisy, 0)
+    elif truncated:
+        ROOM: tl.constexpr = BLOCK // _GROUP
+        token = _search_large(
+            scored_ptr + 2 * row * BLOCKS * BLOCK, peaks_ptr + row * BLOCKS * ROOM, shortlist_ptr + row * ROOM, top_k,
+            top_p, BLOCKS, BLOCK,
+        )  # fmt: skip
     else:
-        scores = scored_ptr + 2 * row * BLOCKS * BLOCK + lane
-        noisy = scores + BLOCKS * BLOCK
         block = tl.arange(0, triton.next_power_of_2(BLOCKS))
-        top = tl.max(tl.load(peaks_ptr + 2 * row * BLOCKS + block, mask=block < BLOCKS, other=float("-inf")))
-        best_ptrs = peaks_ptr + (2 * row + 1) * BLOCKS + block
-        leading = tl.argmax(tl.load(best_ptrs, mask=block < BLOCKS, other=float("-inf")), 0)
-        token = tl.load(leaders_ptr + row * BLOCKS + leading)
-
-    if (temperature > 0) & ((top_k > 0) | (top_p < 1)):
-        # The noise spans less than 20, so nothing further below the top can win.
-        floor, ceiling = top - tl.maximum(32.0, tl.abs(top) * 1e-6), top
-        middle = 0.5 * (floor + ceiling)
-        searching = top_k > 0
-        while searching:
-            count = _above(scores, middle, top, True, BLOCKS, BLOCK)
-            floor, ceiling = tl.where(count >= top_k, middle, floor), tl.where(count >= top_k, ceiling, middle)
-            middle = 0.5 * (floor + ceiling)
-            searching = (count != top_k) & (floor < middle) & (middle < ceiling)
-        token, score = _winner(scores, noisy, floor, BLOCKS, BLOCK)
-        if top_p < 1:
-            nucleus = top_p * _above(scores, floor, top, False, BLOCKS, BLOCK)
-            while (score < top) & (_above(scores, score, top, False, BLOCKS, BLOCK) >= nucleus):
-                token, score = _winner(scores, noisy, score, BLOCKS, BLOCK)
+        bests = tl.load(bests_ptr + row * BLOCKS + block, mask=block < BLOCKS, other=float("-inf"))
+        token = tl.load(leaders_ptr + row * BLOCKS + tl.argmax(bests, 0))
 
     token = tl.minimum(token, VOCAB - 1)
     tl.store(out_ptr + row * out_stride, token)
@@ -241,18 +287,23 @@ def launch(
     block = min(BLOCK, triton.next_power_of_2(vocab))
     blocks = triton.cdiv(vocab, block)
     chained = hardware.chained(hardware.device_info(logits.device))
-    scored = peaks = leaders = None
+    scratch: dict[str, Tensor | None] = dict.fromkeys(("scored_ptr", "peaks_ptr", "bests_ptr", "leaders_ptr"))
+    shortlist = None
     if blocks > 1:
-        scored = logits.new_empty((rows, 2, blocks * block))
-        peaks = logits.new_empty((rows, 2, blocks))
-        leaders = out.new_empty((rows, blocks))
+        scratch = {
+            "scored_ptr": logits.new_empty((rows, 2, blocks * block)),
+            "peaks_ptr": logits.new_empty((rows, blocks * block // _GROUP.value)),
+            "bests_ptr": logits.new_empty((rows, blocks)),
+            "leaders_ptr": out.new_empty((rows, blocks)),
+        }
+        shortlist = out.new_empty((rows, block // _GROUP.value))
         score_kernel[rows, blocks](
-            logits_ptr=logits, **batch.pointers, salt=salt, scored_ptr=scored, peaks_ptr=peaks, leaders_ptr=leaders,
-            VOCAB=vocab, BLOCKS=blocks, BLOCK=block, num_warps=16, **chained,
+            logits_ptr=logits, **batch.pointers, salt=salt, **scratch, VOCAB=vocab, BLOCKS=blocks, BLOCK=block,
+            num_warps=16, **chained,
         )  # fmt: skip
     embedded = None if table is None else table.new_empty((rows, table.shape[1]))
     sample_kernel[rows,](
-        logits_ptr=logits, **batch.pointers, salt=salt, scored_ptr=scored, peaks_ptr=peaks, leaders_ptr=leaders,
+        logits_ptr=logits, **batch.pointers, salt=salt, **scratch, shortlist_ptr=shortlist,
         out_ptr=out, out_stride=out.stride(0), table_ptr=table, embedded_ptr=embedded, VOCAB=vocab,
         HIDDEN_SIZE=0 if table is None else table.shape[1], BLOCKS=blocks, BLOCK=block,
         num_warps=16 if blocks > 1 else 8, **chained,

@@ -12,21 +12,25 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from runtime.kernels import hardware, tuning
-from runtime.kernels.attention import NO_SCORE, dense, flash_configs, softmax_step
+from runtime.kernels import hardware, library_attention, tuning
+from runtime.kernels.attention import NO_SCORE, flash_configs, softmax_step
 from runtime.kernels.hardware import await_inputs
+from runtime.kernels.tuning import LaunchConfig
 
 
 def reference(qkv: Tensor, heads: int, window: int, length: Tensor | None = None) -> None:
-    _attend_blocks(qkv if length is None else qkv[: int(length)], heads, window, "torch")
+    _attend_blocks(qkv if length is None else qkv[: int(length)], heads, window)
 
 
-def _attend_blocks(qkv: Tensor, heads: int, window: int, library: str) -> None:
+def _attend_blocks(qkv: Tensor, heads: int, window: int, library: str = "") -> None:
     whole = qkv.shape[0] // window * window
     for part in (qkv[:whole], qkv[whole:]):
         if rows := min(window, part.shape[0]):
             q, k, v = part.view(-1, rows, 3, heads, qkv.shape[1] // (3 * heads)).unbind(2)
-            q.copy_(dense(q, k, v, causal=False, library=library))
+            if library:
+                q.copy_(library_attention.attend(library, q, k, v, causal=False)[0])
+            else:
+                q.copy_(library_attention.reference(q, k, v, causal=False))
 
 
 @triton.jit(do_not_specialize=["rows", "window"])
@@ -79,8 +83,12 @@ def launch(qkv: Tensor, heads: int, window: int, length: Tensor | None = None) -
     eager = length is None
     mode = " eager" if eager else ""
     key = f"window_attention {'large' if large else 'small'} {heads}x{size} b{qkv.element_size()}{mode}"
-    queries = 128 * gpu.multiprocessors if large else 0
-    config = tuning.choose(gpu, key, lambda: flash_configs(gpu, queries, qkv.element_size(), libraries=eager))
+
+    def candidates() -> list[LaunchConfig]:
+        ours = flash_configs(gpu, qkv.element_size(), crowded=large, paged=False)
+        return ours + library_attention.candidates() if eager and large and qkv.element_size() == 2 else ours
+
+    config = tuning.choose(gpu, key, candidates)
     if config.library:
         _attend_blocks(qkv, heads, window, config.library)
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from runtime.kernels.attention import PAGE_SIZE
 from runtime.kernels.decode_attention import DecodeBatch
 from runtime.kernels.norm import Norm
 from runtime.kernels.ops import Ops
+from runtime.kernels.packed import Matrix
 from runtime.kernels.prefill_attention import PrefillBatch
 from runtime.kernels.rope import Heads, Rotary, Rotation
 from runtime.kernels.router import Routing
@@ -52,7 +54,10 @@ class ExpertMlp:
     def __init__(self, weights: Weights, prefix: str, config: DecoderConfig, ops: Ops) -> None:
         count, inner, width = config.experts, config.intermediate_size, config.hidden_size
         shared = math.ceil(config.shared_intermediate_size / inner)
-        self.ops, self.routing = ops, Routing(count, config.experts_per_token, shared, config.normalize_routing)
+        counts = torch.zeros(count + shared, dtype=torch.int32, device=weights.device)
+        self.ops = ops
+        self.routing = Routing(count, config.experts_per_token, shared, config.normalize_routing, counts)
+        self.upcoming: Matrix | None = None  # the next layer's first weight
         gates = {f"{prefix}.gate.weight": count} | ({f"{prefix}.shared_expert_gate.weight": 1} if shared else {})
         self.router = weights.joined(gates, width)
         widths = {f"experts.{index}": inner for index in range(count)}
@@ -74,7 +79,7 @@ class ExpertMlp:
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
         logits = self.ops.linear(x, self.router, norm=norm, wide=True)
-        return self.ops.experts(x, norm, logits, self.gate_up, self.down, self.routing)
+        return self.ops.experts(x, norm, logits, self.gate_up, self.down, self.routing, self.upcoming)
 
 
 class Layer:
@@ -117,6 +122,9 @@ class Decoder:
     def __init__(self, weights: Weights, prefix: str, config: DecoderConfig, ops: Ops) -> None:
         self.config = config
         self.layers = [Layer(weights, f"{prefix}.layers.{i}", config, ops) for i in range(config.layers)]
+        for layer, following in itertools.pairwise(self.layers):
+            if isinstance(layer.mlp, ExpertMlp):
+                layer.mlp.upcoming = following.qkv
         self.norm = weights.rms_norm(f"{prefix}.norm", config.hidden_size, config.eps)
         # Height and width take turns with time among the fastest frequencies.
         axes = torch.zeros(config.head_dim // 2, dtype=torch.int64)
@@ -138,3 +146,12 @@ class Decoder:
         for layer, layer_cache in zip(self.layers, cache.unbind(), strict=True):
             x = layer(x, layer_cache, batch)
         return x
+
+    def fill_cache(self, x: Tensor, cache: Tensor, batch: ForwardBatch) -> None:
+        """A prefill whose output nobody reads: the last layer stops once it has written its keys and values."""
+        assert batch.prefill is not None
+        (chunks, rotation), last = batch.prefill, self.layers[-1]
+        for layer, layer_cache in zip(self.layers[:-1], cache.unbind(), strict=False):
+            x = layer(x, layer_cache, batch)
+        qkv = last.ops.linear(x, last.qkv, norm=last.attention_norm)
+        last.ops.rope(qkv, rotation, last.heads, cache[-1], chunks.kv_slots)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from runtime.kernels import linear, rope
+from runtime.kernels import rope
 from runtime.kernels.ops import Ops
 from runtime.kernels.patch_embed import PatchWeights, merge_order
 from runtime.kernels.rope import Heads, Rotary
@@ -17,9 +18,6 @@ from runtime.models.weights import Weights
 
 _PREFIX = "thinker.visual"
 _EPS = 1e-6
-
-# Images have any number of patches, and nearly always enough that cuBLAS is the faster tool.
-_linear = linear.reference
 
 
 def _block(weights: Weights, prefix: str, config: VisionConfig, ops: Ops) -> EncoderBlock:
@@ -47,7 +45,8 @@ class Merger:
 
     def __call__(self, x: Tensor) -> Tensor:
         joined = self.ops.norm(x.view(-1, self.norm.gain.shape[0]), self.norm).view(-1, self.first.weight.shape[1])
-        return _linear(_linear(joined, *self.first, activation="gelu"), *self.second)
+        linear = partial(self.ops.linear, varying=True)
+        return linear(linear(joined, *self.first, activation="gelu"), *self.second)
 
 
 class VisionEncoder:
@@ -88,7 +87,7 @@ class VisionEncoder:
         tapped = []
         for layer, block in enumerate(self.blocks):
             yield
-            x = block(x, attend, _linear)
+            x = block(x, attend, partial(self.ops.linear, varying=True))
             if layer in self.taps:
                 tapped.append(self.taps[layer](x))
         return torch.stack((self.merger(x), *tapped), 1)

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.first_start.calls import Call
+from runtime.kernels import library_attention, packed, router
 from runtime.kernels import norm as norms
-from runtime.kernels import packed, router
-from runtime.kernels.attention import PAGE_SIZE, dense
+from runtime.kernels.attention import PAGE_SIZE
 from runtime.kernels.ops import Ops
 from runtime.kernels.packed import Packed
 
@@ -112,7 +112,7 @@ def _sdpa_prefill(call: Call) -> Launch:
     def launch() -> Tensor:
         Ops.rope(qkv, rotation, heads, cache, batch.kv_slots)
         k, v = cache[:, None, kv_slots]
-        return dense(qkv.view(1, rows, -1, heads.size)[:, :, : heads.queries], k, v, causal=True)
+        return library_attention.reference(qkv.view(1, rows, -1, heads.size)[:, :, : heads.queries], k, v, causal=True)
 
     return launch
 
@@ -126,7 +126,11 @@ def _on_plain_weights(baseline: Baseline, call: Call) -> Launch:
     """A packed product is compared with the plain one that it replaces."""
     dtype = call.arguments[0].dtype
     arguments = (packed.reference(value, dtype) if isinstance(value, Packed) else value for value in call.arguments)
-    return baseline(replace(call, arguments=tuple(arguments)))
+    launch = baseline(replace(call, arguments=tuple(arguments)))
+    if call.then is None:
+        return launch
+    following = _on_plain_weights(_reference, call.then)
+    return lambda: (launch(), following())
 
 
 def baselines(operation: str) -> dict[str, Baseline]:

@@ -50,6 +50,7 @@ GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 TENSOR_MEMORY_COLUMNS = 512
 ALLOCATION_UNIT = 512  # bytes; torch's CUDA allocator rounds sizes and aligns addresses to this
 
+_INSTRUCTION = re.compile(r"^(?:(\.L_x_\d+):|\s*/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?(.*?)\s*;)", re.MULTILINE)
 _run = JITFunction.run
 
 
@@ -64,6 +65,7 @@ class Pointer:
     dtype: torch.dtype
     offset: int  # bytes from the start of its allocation
     allocation: int  # a serial number
+    nbytes: int
 
     def data_ptr(self):
         return ALLOCATION_UNIT + self.offset
@@ -111,21 +113,70 @@ class Binary:
 
     @property
     def registers(self):
-        return int(re.search(r"Used (\d+) registers", self._assembler_log)[1])
+        return int(re.search(r"REG:(\d+)", self._resources)[1])
 
     @property
     def spilled_bytes(self):
         """The assembler's own count: the stack's size would also count the scratch space of `sin` and `cos`."""
+        if "STACK:0 " in self._resources:
+            return 0
         return sum(map(int, re.findall(r"(\d+) bytes spill stores", self._assembler_log)))
+
+    @property
+    def blocks_per_multiprocessor(self):
+        warps = self.compiled.metadata.num_warps
+        by_registers = 65_536 // (triton.cdiv(self.registers, 8) * 8 * 32 * warps)
+        by_memory = (self.launch.info.shared_memory + 1024) // (self.shared_memory + 1024)
+        return min(by_registers, by_memory, 64 // warps, 32)
+
+    @property
+    def warnings(self):
+        """Triton hides them. C7510 to C7520 say that ptxas had to serialise `wgmma`."""
+        return [line for line in self._assembler_log.splitlines() if re.search(r"warning|\(C\d+\)", line)]
 
     @cached_property
     def sass(self):
         return self._run_tool([triton.knobs.nvidia.nvdisasm.path, "-c"], "k.cubin", self.compiled.asm["cubin"])
 
     @cached_property
+    def instructions(self):
+        """Without their predicates. A label is an entry of its own."""
+        return ["".join(found) for found in _INSTRUCTION.findall(self.sass) if found[1] != "NOP"]
+
+    @cached_property
     def opcodes(self):
         """In program order, with their modifiers: `LDG.E.128`."""
-        return re.findall(r"^\s*/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([\w.]+)", self.sass, re.MULTILINE)
+        return [line.split()[0] for line in self.instructions if not line.startswith(".")]
+
+    @cached_property
+    def matrix_loops(self):
+        """The instructions of each loop that multiplies matrices."""
+        loops = []
+        for end, line in enumerate(self.instructions):
+            if (target := re.match(r"BRA.*(\.L_x_\d+)", line)) and (start := self.instructions.index(target[1])) < end:
+                loops.append([line for line in self.instructions[start : end + 1] if not line.startswith(".")])
+        return [loop for loop in loops if any(re.match(r"\w*MMA", line) for line in loop)]
+
+    @property
+    def waits_for_all_copies(self):
+        """Whether a matrix loop drains its asynchronous copies, so that none overlaps its arithmetic."""
+        return any(line.startswith("DEPBAR.LE SB0, 0x0") for loop in self.matrix_loops for line in loop)
+
+    @property
+    def first_weight_load(self):
+        """Instructions from the dependent-launch wait to the first request for weights: negative if that is earlier.
+
+        Weights, or keys and values, are what is prefetched, copied asynchronously or read past the L1 cache.
+        """
+        loads = [
+            at
+            for at, opcode in enumerate(self.opcodes)
+            if re.match(r"UBLKPF|LDG\.E\.EF|LDG\.E\.128\.STRONG|LDGSTS", opcode)
+        ]
+        waits = [at for at, opcode in enumerate(self.opcodes) if opcode == "ACQBULK"]
+        if not loads:
+            return None
+        return loads[0] - min(waits, key=lambda wait: abs(wait - loads[0]), default=0)
 
     def count(self, pattern, before_wait=False):
         """Instructions whose opcode starts with a match; `before_wait` stops at the dependent-launch wait."""
@@ -135,6 +186,10 @@ class Binary:
     def wide_loads(self, before_wait=False):
         """128-bit loads from global memory, to registers or to shared memory."""
         return self.count(r"LDG\S*\.128", before_wait)
+
+    @cached_property
+    def _resources(self):
+        return self._run_tool([triton.knobs.nvidia.cuobjdump.path, "-res-usage"], "k.cubin", self.compiled.asm["cubin"])
 
     @cached_property
     def _assembler_log(self):
@@ -156,6 +211,7 @@ class TorchOp:
 
     name: str
     written: set[int]  # allocations
+    shapes: list[tuple[int, ...]]  # of its arguments
 
 
 @dataclass
@@ -242,7 +298,8 @@ class FakeGpu(TorchDispatchMode):
 
     def launch(self, kernel, /, *args, grid, warmup, **kwargs):
         def pointer(tensor):
-            return Pointer(tensor.dtype, tensor.storage_offset() * tensor.element_size(), self._account(tensor))
+            offset = tensor.storage_offset() * tensor.element_size()
+            return Pointer(tensor.dtype, offset, self._account(tensor), tensor.nbytes)
 
         arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
         for name, value in arguments.items():
@@ -270,7 +327,8 @@ class FakeGpu(TorchDispatchMode):
         written = {self._account(tensor) for tensor in tensors_in(result) if tensor.is_cuda}
         on_device = [tensor.is_cuda for tensor in tensors_in((args, kwargs, result))]
         if any(on_device) and not is_view(op) and op.overloadpacket not in UNINITIALISED | {aten._unsafe_view}:
-            self._trace.order.append(TorchOp(str(op), written))
+            shapes = [tuple(tensor.shape) for tensor in tensors_in(args)]
+            self._trace.order.append(TorchOp(str(op), written, shapes))
             transfer = op.overloadpacket in COPIES and not all(on_device)
             if transfer and not kwargs.get("non_blocking", any(args[2:])):
                 self._trace.syncs.append(str(op))

@@ -42,10 +42,10 @@ def full_plan():
 
 
 @contextmanager
-def runner_on(capability, config, cache_tokens=65_536):
+def runner_on(capability, config, cache_tokens=65_536, schemes=None):
     with fake_gpu(capability) as gpu, torch.inference_mode():
         device = torch.device("cuda", 0)
-        model = Model(config, Weights(device, torch.bfloat16), TritonOps())
+        model = Model(config, Weights(device, torch.bfloat16, schemes), TritonOps())
         yield gpu, ModelRunner(model, limits_for(model, Capacity(), cache_tokens), Stream(device, fixed_shapes=True))
 
 

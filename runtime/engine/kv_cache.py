@@ -25,6 +25,7 @@ class PagedKVCache:
         self.rotary = decoder.rotary
         self.layers = decoder.new_cache(pages + 1)  # [layers, 2, KV slots, KV heads, head dim]
         self.page_table = self.layers.new_zeros((limits.slots + 1, limits.table_width), dtype=torch.int32)
+        self._arrivals = self.page_table.new_zeros(limits.slots * decoder.config.kv_heads)
 
     def by_page(self) -> torch.Tensor:
         """A view of [layers x 2, pages, the rest]."""
@@ -33,7 +34,6 @@ class PagedKVCache:
     def decode_batch(self, buffers: StepBuffers, rows: int) -> tuple[DecodeBatch, Rotation]:
         """Enters each decode row's page in the table, and describes the rows for attention."""
         self.page_table.view(-1)[buffers.column(PlanField.TABLE_ENTRY, rows)] = buffers.column(PlanField.PAGE, rows)
-        batch = DecodeBatch(
-            self.page_table, buffers.column(PlanField.SLOT, rows), buffers.column(PlanField.INDEX, rows)
-        )
+        slots, starts = buffers.column(PlanField.SLOT, rows), buffers.column(PlanField.INDEX, rows)
+        batch = DecodeBatch(self.page_table, slots, starts, arrivals=self._arrivals)
         return batch, self.rotary(buffers.column(PlanField.POSITION, rows).view(torch.float32))

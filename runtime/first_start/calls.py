@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -22,9 +23,9 @@ from runtime.kernels.history import History, Packets
 from runtime.kernels.linear import Activation
 from runtime.kernels.norm import Norm
 from runtime.kernels.ops import Ops
-from runtime.kernels.packed import Matrix, Packed, Scheme
+from runtime.kernels.packed import Codes, Matrix, Packed, Scheme
 from runtime.kernels.patch_embed import PatchWeights
-from runtime.kernels.prefill_attention import PrefillBatch
+from runtime.kernels.prefill_attention import LoneChunk, PrefillBatch
 from runtime.kernels.rope import Heads, Rotation
 from runtime.kernels.router import Routing
 from runtime.models.config import DecoderConfig, VisionConfig
@@ -48,6 +49,9 @@ class Inputs:
 
     def matrix(self, scheme: Scheme | None, *shape: int) -> Matrix:
         weight = self.weight(*shape)
+        if scheme and scheme.zero_points:
+            codes = Codes.nearest(weight, scheme)
+            return Packed.of(codes._replace(zeros=self.below(16, *codes.scales.shape).to(torch.uint8)), scheme)
         return Packed.of(weight, scheme) if scheme else weight
 
     def norm(self, width: int, *, bias: bool = False) -> Norm:
@@ -73,10 +77,12 @@ class Call:
     flops: int = 0
     keywords: dict[str, Any] = field(default_factory=dict)
     changed: tuple[Tensor, ...] = ()  # arguments that it writes
+    then: Call | None = None  # follows it, where a choice of this call's shows only in that one's time
 
     def __call__(self, ops: Ops) -> list[Tensor]:
         result = getattr(ops, self.operation)(*self.arguments, **self.keywords)
-        return [tensor for tensor in tree_leaves((result, self.changed)) if tensor is not None]
+        following = self.then(ops) if self.then else []
+        return [tensor for tensor in tree_leaves((result, self.changed, following)) if tensor is not None]
 
 
 def norm(make: Inputs, rows: int, width: int, *, bias: bool) -> Call:
@@ -93,10 +99,16 @@ def linear(
     activation: Activation = "",
     scheme: Scheme | None = None,
 ) -> Call:
-    """`parts` names those of bias, norm, scale, residual and wide that it has."""
+    """`parts` names those of bias, norm, scale, residual, wide and varying that it has."""
     x, weight = make.values(rows, depth), make.matrix(scheme, columns, depth)
     width = columns // (1 + (activation == "swiglu"))
-    every = {"bias": make.values(columns), "norm": make.norm(depth), "scale": make.values(width), "wide": True}
+    every = {
+        "bias": make.values(columns),
+        "norm": make.norm(depth),
+        "scale": make.values(width),
+        "wide": True,
+        "varying": True,
+    }
     every["residual"] = make.values(rows, width)
     keywords = {part: every[part] for part in parts.split()} | {"activation": activation}
     return Call("linear", (x, weight), weight.nbytes + x.nbytes, 2 * rows * columns * depth, keywords)
@@ -106,7 +118,13 @@ def experts(make: Inputs, config: DecoderConfig, tokens: int, unused: int = 0, s
     """No token picks the first `unused` experts."""
     inner, width = config.intermediate_size, config.hidden_size
     shared = math.ceil(config.shared_intermediate_size / inner)
-    routing = Routing(config.experts, config.experts_per_token, shared, config.normalize_routing)
+    routing = Routing(
+        config.experts,
+        config.experts_per_token,
+        shared,
+        config.normalize_routing,
+        make.ints([0] * (config.experts + shared)),
+    )
     x, logits = make.values(tokens, width, spread=0.1), make.wide(tokens, config.experts + (shared > 0))
     logits[:, :unused] -= 20
     gate_up, down = (
@@ -121,6 +139,17 @@ def experts(make: Inputs, config: DecoderConfig, tokens: int, unused: int = 0, s
         size,
         6 * tokens * routing.picks * inner * width,
     )
+
+
+def experts_then_qkv(make: Inputs, config: DecoderConfig, scheme: Scheme | None = None) -> Call:
+    """One token, with the next layer's first product, whose weights the router may prefetch."""
+    columns = (config.heads + 2 * config.kv_heads) * config.head_dim
+    first, then = (
+        experts(make, config, 1, scheme=scheme),
+        linear(make, 1, columns, config.hidden_size, "norm", "", scheme),
+    )
+    size, flops = first.bytes_moved + then.bytes_moved, first.flops + then.flops
+    return replace(first, keywords={"upcoming": then.arguments[1]}, then=then, bytes_moved=size, flops=flops)
 
 
 def _packed(make: Inputs, heads: Heads, rows: int) -> tuple[Tensor, Rotation]:
@@ -145,7 +174,14 @@ def decode_attention(make: Inputs, config: DecoderConfig, cached: Sequence[int],
     seen = [min(length, config.window or length) + rows for length in cached]
     heads, cache, table = _paged(make, config, len(cached), math.ceil(max(seen) / PAGE_SIZE))
     qkv, rotation = _packed(make, heads, len(cached) * rows)
-    steps = DecodeBatch(table, make.shuffled(len(cached)), make.ints(cached), rows, config.window)
+    steps = DecodeBatch(
+        table,
+        make.shuffled(len(cached)),
+        make.ints(cached),
+        rows,
+        config.window,
+        make.ints([0] * len(cached) * heads.keys),
+    )
     size, flops = sum(seen) * cache[:, 0].nbytes, 4 * sum(seen) * rows * heads.queries * heads.size
     results = qkv[:, : heads.queries * heads.size], cache
     return Call("decode_attention", (qkv, rotation, heads, cache, steps), size, flops, changed=results)
@@ -156,6 +192,11 @@ def prefill_attention(
 ) -> Call:
     """Each span is the positions already cached and the new rows."""
     heads, cache, table = _paged(make, config, len(spans), math.ceil(max(map(sum, spans)) / PAGE_SIZE))
+    lone = None
+    if eager:  # a long prompt's pages are mostly neighbours: here all but the first, and falling
+        pages = np.array([0, *range(table.shape[1] - 1, 0, -1)], np.int32)
+        table.copy_(torch.from_numpy(pages))
+        lone = LoneChunk(pages[: spans[0][0] // PAGE_SIZE])
     chunks, kv_slots, first, pairs = [], [], 0, 0
     for slot, (cached, rows) in enumerate(spans):
         index = torch.arange(cached, cached + rows, device=make.device)
@@ -163,7 +204,7 @@ def prefill_attention(
         chunks.append([slot, cached, first, rows])
         first, pairs = first + rows, pairs + rows * cached + rows * (rows + 1) // 2
     qkv, rotation = _packed(make, heads, first)
-    plan = PrefillBatch(table, make.ints(chunks), torch.cat(kv_slots).int(), chunks if eager else None)
+    plan = PrefillBatch(table, make.ints(chunks), torch.cat(kv_slots).int(), lone)
     flops = 4 * pairs * heads.queries * heads.size
     return Call("prefill_attention", (qkv, rotation, heads, cache, plan), 2 * qkv.nbytes, flops, changed=(qkv, cache))
 

@@ -26,7 +26,7 @@ def catalogue(config: Config, *, batches: bool = False) -> dict[str, Case]:
     cases = [*_thinker(config, rows), *_encoders(config), *_quantised(config.thinker, rows)]
     if config.speech:
         cases += [*_speech(config.speech, rows), *_convolutions(config.speech, (1, 2, 8, 64) if batches else (1, 8))]
-    return {f"{case.func.__name__} {name}": case for name, case in cases}
+    return {f"{case.func.__name__.partition('_then_')[0]} {name}": case for name, case in cases}
 
 
 def _layer(
@@ -52,6 +52,8 @@ def _layer(
         yield f"{name} {cached} x{rows}", partial(calls.decode_attention, config=config, cached=[cached] * rows)
     for rows in (batches + prompts) * bool(config.experts):
         yield f"{name} x{rows}", partial(calls.experts, config=config, tokens=rows)
+    if config.experts:
+        yield f"{name} and the next qkv x1", partial(calls.experts_then_qkv, config=config)
     for rows in prompts:
         eager = rows > sizes.GRAPH_ROWS
         spans = [(2 * rows * eager, rows)]
@@ -80,6 +82,7 @@ def _quantised(config: DecoderConfig, batches: tuple[int, ...]) -> Cases:
     for kind, scheme in SCHEMES.items():
         if math.gcd(width, attended, config.intermediate_size) % scheme.group:
             continue
+        yield f"thinker {kind} and the next qkv x1", partial(calls.experts_then_qkv, config=config, scheme=scheme)
         for rows in (*batches, 32, sizes.SHARED_CHUNK):
             for name, (columns, depth, parts) in shapes.items():
                 linear = partial(calls.linear, rows=rows, columns=columns, depth=depth, parts=parts, scheme=scheme)
@@ -111,6 +114,12 @@ def _encoders(config: Config) -> Cases:
             f"{frames} frames",
             partial(calls.window_attention, heads=vision.heads, size=size, rows=rows, window=height * width),
         )
+    linear = partial(calls.linear, rows=height * width)
+    narrow, wide = vision.hidden_size, vision.intermediate_size
+    yield "vision qkv", partial(linear, columns=3 * narrow, depth=narrow, parts="bias varying")
+    yield "vision output", partial(linear, columns=narrow, depth=narrow, parts="bias residual varying")
+    yield "vision up", partial(linear, columns=wide, depth=narrow, parts="bias varying", activation="gelu_tanh")
+    yield "vision down", partial(linear, columns=narrow, depth=wide, parts="bias residual varying")
     yield "vision", partial(calls.rope, heads=Heads(vision.heads, vision.heads, size), rows=height * width)
 
 

@@ -25,6 +25,7 @@ SHARED = DecoderConfig(
 WINDOWED = DecoderConfig(**STACK, heads=2, kv_heads=2, head_dim=16, window=21, head_norms=False)
 PACKABLE = replace(SHARED, hidden_size=192, intermediate_size=64, experts=3)
 SCHEMES = [Scheme("int4", 32, torch.bfloat16), Scheme("int8", 64, torch.float16), Scheme("fp8", 64, torch.float32)]
+ZERO_POINTS = Scheme("int4", 32, torch.float32, zero_points=True)
 VISION = VisionConfig(1, 40, 1, 16, 16, 2, 2, 5, (), 1e4, 0.45, 0.3, 0, 0)
 SETTINGS = [
     SamplingParams(),
@@ -56,7 +57,9 @@ CASES = {
             ("bias scale residual", ""),
         ]
     },
-    "linear by library": _case(calls.linear, 130, 48, 64, "norm residual"),
+    "linear of any rows": _case(calls.linear, 1, 48, 64, "bias residual varying"),
+    "linear by library with GELU": _case(calls.linear, 260, 48, 64, "bias", "gelu_tanh"),
+    "linear by library": _case(calls.linear, 260, 48, 64, "norm residual"),
     **{
         f"experts x{tokens} {name}": _case(calls.experts, config, tokens, unused=1)
         for tokens in (1, 3, 5, 75)
@@ -72,6 +75,8 @@ CASES = {
         for tokens in (1, 7)
         for scheme in SCHEMES
     },
+    **{f"experts zero points x{n}": _case(calls.experts, PACKABLE, n, scheme=ZERO_POINTS) for n in (1, 7)},
+    "experts and the next qkv": _case(calls.experts_then_qkv, GROUPED),
     "rope 72": _case(calls.rope, Heads(9, 9, 72), 3),
     "decode empty and short": _case(calls.decode_attention, GROUPED, [0, 15, 16, 70]),
     "decode two rows": _case(calls.decode_attention, GROUPED, [0, 0], rows=2),
@@ -79,6 +84,7 @@ CASES = {
     "decode split long": _case(calls.decode_attention, SHARED, [2300]),
     "decode ring": _case(calls.decode_attention, WINDOWED, [0, 19, 30, 1001], rows=8),
     "prefill ragged": _case(calls.prefill_attention, GROUPED, [(0, 37), (70, 1), (0, 0), (131, 20)]),
+    "prefill alone": _case(calls.prefill_attention, GROUPED, [(4150, 9)], eager=True),
     "window short clip": _case(calls.window_attention, 2, 16, rows=39, window=26, length=30),
     "window 72": _case(calls.window_attention, 2, 72, rows=140, window=70),
     "window 24": _case(calls.window_attention, 1, 24, rows=300, window=300),
@@ -89,6 +95,7 @@ CASES = {
     "conv dilated": _case(calls.causal_conv, [0, 2, 40], 3, 10, (24, 7, 24), dilation=9),
     "conv transposed": _case(calls.causal_conv, [0, 4], 2, 7, (12, 2, 80), stride=5),
     "conv pointwise": _case(calls.causal_conv, [0, 4], 1, 20, (40, 1, 40)),
+    "conv 96 wide": _case(calls.causal_conv, [0, 4], 2, 60, (96, 3, 32)),
     "conv to samples": _case(calls.causal_conv, [0, 4], 2, 30, (1, 7, 6)),
     "depthwise": _case(calls.depthwise_conv, [0, 1, 9], 2, 2, 7, 48),
     "embedding": _case(calls.embedding, 3, 5, 4, 144),

@@ -27,7 +27,17 @@ def test_every_operation_has_a_case():
 
 
 @pytest.mark.parametrize(
-    "name", ["experts x1 shared", "experts x5 routed", "conv dilated", "window 72", "linear x37 norm swiglu"]
+    "name",
+    [
+        "experts x1 shared",
+        "experts x5 routed",
+        "conv dilated",
+        "window 72",
+        "linear x37 norm swiglu",
+        "window 24",
+        "prefill alone",
+        "conv 96 wide",
+    ],
 )
 def test_every_candidate_that_the_tuner_may_choose_is_right(name):
     with tuning.trial({}) as first:
@@ -73,3 +83,11 @@ def test_tied_and_invalid_router_logits_still_choose_real_experts(tokens):
     torch.testing.assert_close(
         call(TritonOps())[0][1:], expected[1:], atol=1e-5, rtol=1e-5
     )  # and no access is out of bounds
+
+
+@pytest.mark.parametrize("name", ["experts x75 shared", "experts x5 routed", "decode split"])
+def test_scratch_counters_are_left_at_zero_for_the_next_call(name):
+    call = CASES[name](calls.Inputs(CPU, torch.float32, torch.float32))
+    call(TritonOps())
+    counters = call.arguments[-1].counts if call.operation == "experts" else call.arguments[-1].arrivals
+    assert not counters.any()

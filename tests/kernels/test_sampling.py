@@ -103,3 +103,20 @@ class TestRules:
 @pytest.mark.parametrize("vocab", [100, 5000])
 def test_the_kernel_ends_with_a_valid_id_whatever_the_logits(value, vocab):
     assert 0 <= sample(sampling.launch, SamplingParams(1.0, 5, 0.5), 1, torch.full((vocab,), value), {}).item() < vocab
+
+
+@pytest.mark.parametrize("top_k", [1, 20, 64, 65])
+@pytest.mark.parametrize("layout", ["spread", "in one group", "tied", "few allowed"])
+def test_a_shortlist_of_groups_gives_the_samples_of_a_whole_search(layout, top_k):
+    logits = torch.randn(9000, generator=torch.Generator().manual_seed(top_k))
+    if layout == "in one group":
+        logits[4100:4150] += 6
+    elif layout == "tied":
+        logits[::70] = 5  # in more groups than a shortlist holds
+    elif layout == "few allowed":
+        logits[:8990] = float("-inf")
+    params = SamplingParams(2.0, top_k, 0.9)
+    assert (
+        sample(sampling.launch, params, 4, logits, {}).tolist()
+        == sample(sampling.reference, params, 4, logits, {}).tolist()
+    )

@@ -113,16 +113,6 @@ def test_fp8_blocks_at_the_edges_may_be_short():
     assert torch.equal(stored.decode(lambda tensor: tensor, codes, scales).dense(), expected)
 
 
-@pytest.mark.parametrize("kind", packed.BITS)
-def test_kernels_unpack_every_code_exactly(kind):
-    codes = (torch.arange(512) % (1 << packed.BITS[kind])).to(torch.uint8).view(2, 256)
-    if kind == "fp8":
-        codes[codes % 128 == 127] = 0  # NaN
-    source = packed.Codes(kind, codes, torch.tensor([[3e-7, -0.3], [0.0, 900.0]]).bfloat16(), 128)
-    weight = packed.Packed.of(source, packed.Scheme(kind, 64, torch.bfloat16))
-    assert torch.equal(packed.launch(weight, torch.float32), source.dense())
-
-
 def spoil_scales(stored):
     stored[f"{QUERY}.weight_scale_inv"] = stored[f"{QUERY}.weight_scale_inv"] + 0.9
 

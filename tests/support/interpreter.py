@@ -18,6 +18,8 @@ from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, ReduceOps, TensorHandle
 
+from tests.support import assembly
+
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 TF32_BITS = np.uint32(0xFFFF_E000)
 
@@ -26,6 +28,7 @@ def install():
     _mend_numerics()
     _check_accesses()
     _speed_up()
+    assembly.install()
     # Launches run one after another, so there is nothing to wait for. Triton holds two copies of this module.
     for cuda in (tl.extra.cuda, importlib.import_module("triton.language.extra.cuda")):
         cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
@@ -88,6 +91,8 @@ def _check_accesses():
         leaves = [getattr(leaf, "base", leaf) for leaf in tree_leaves((args, kwargs))]
         spans[:] = [_span(leaf) for leaf in leaves if torch.is_tensor(leaf) and leaf.numel()]
         return original(executor, *args, **kwargs)
+
+    assembly.SPANS = spans
 
     def check(access, builder, pointers, mask):
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool, copy=False)]

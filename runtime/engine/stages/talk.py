@@ -88,7 +88,7 @@ class TalkerStage:
         x = self.talker.embed(self.thinker.embed(fields[0]), fields[2:].T.contiguous())
         if taps is not None:
             x = torch.where(fields[1, :, None] > 0, self.talker.media_projection(taps.index_select(0, fields[1])), x)
-        self.talker.decoder(x, self.kv_cache.layers, ForwardBatch(prefill=prefill))
+        self.talker.decoder.fill_cache(x, self.kv_cache.layers, ForwardBatch(prefill=prefill))
 
     def decode(self, rows: int) -> None:
         decode = self.kv_cache.decode_batch(self.buffers, rows)
