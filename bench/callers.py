@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import statistics
 import time
 from collections import Counter
@@ -25,7 +26,7 @@ from runtime.models.config import Code2WavConfig
 
 
 class Target(Protocol):
-    def prepare(self, question: NDArray[np.float32], lengths: Lengths, seed: int) -> Any: ...
+    def prepare(self, questions: Sequence[NDArray[np.float32]], reply: Json, lengths: Lengths, seed: int) -> Any: ...
 
     def packets(self, request: Any, /) -> AsyncGenerator[float, None]: ...
 
@@ -34,8 +35,8 @@ class Target(Protocol):
 class InProcess:
     omni: Omni
 
-    def prepare(self, question: NDArray[np.float32], lengths: Lengths, seed: int) -> Json:
-        messages = workload.asking({"type": "audio", "audio": question})
+    def prepare(self, questions: Sequence[NDArray[np.float32]], reply: Json, lengths: Lengths, seed: int) -> Json:
+        messages = workload.conversation([{"type": "audio", "audio": question} for question in questions], reply)
         return {"messages": messages, "temperature": TEMPERATURE, "seed": seed} | lengths.options()
 
     async def packets(self, request: Json) -> AsyncGenerator[float, None]:
@@ -49,7 +50,7 @@ class Level(NamedTuple):
     """Callers who each ask again when they have their reply, or else Poisson arrivals."""
 
     callers: int = 0
-    rate: float = 0.0  # requests a second
+    rate: float = 0.0  # conversations a second
     listen: bool = False  # callers hear a reply to its end before they ask again
 
     def __str__(self) -> str:
@@ -60,11 +61,18 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
+    """A request for each seed. Every `turns` of them are a conversation, which sends its history again each time."""
+
     question_seconds: float
     lengths: Lengths
+    vary: float = 0.0
+    turns: int = 1
 
     def requests(self, target: Target, seeds: range) -> Iterator[Any]:
-        return (target.prepare(workload.babble(self.question_seconds, seed), self.lengths, seed) for seed in seeds)
+        reply, questions = workload.made_up_reply(self.lengths.tokens), list[NDArray[np.float32]]()
+        for seed in seeds:
+            questions = [*questions[: len(questions) % self.turns], workload.babble(self.question_seconds, seed)]
+            yield target.prepare(questions, reply, self.lengths.varied(self.vary, seed), seed)
 
 
 async def call(target: Target, request: Any) -> Player | str:
@@ -79,14 +87,15 @@ async def call(target: Target, request: Any) -> Player | str:
 
 
 async def run(target: Target, work: Workload, level: Level, seeds: range) -> Json:
-    requests = iter(list(work.requests(target, seeds)))  # made before the clock starts
+    requests = list(work.requests(target, seeds))  # made before the clock starts
+    conversations = [requests[first : first + work.turns] for first in range(0, len(requests), work.turns)]
     calls: list[Player | str] = []
     began = ended = time.monotonic()
 
-    async def caller(delay: float, mine: Iterator[Any]) -> None:
+    async def caller(delay: float, mine: Iterator[list[Any]]) -> None:
         nonlocal ended
         await asyncio.sleep(delay)
-        for request in mine:
+        for request in itertools.chain.from_iterable(mine):
             calls.append(outcome := await call(target, request))
             ended = time.monotonic()
             if level.listen and isinstance(outcome, Player):
@@ -94,10 +103,11 @@ async def run(target: Target, work: Workload, level: Level, seeds: range) -> Jso
 
     if level.callers:
         stagger = level.listen * work.lengths.frames * FRAME_SECONDS / level.callers
-        await asyncio.gather(*(caller(index * stagger, requests) for index in range(level.callers)))
+        untaken = iter(conversations)
+        await asyncio.gather(*(caller(index * stagger, untaken) for index in range(level.callers)))
     else:
-        delays = np.random.default_rng(seeds.start).exponential(1 / level.rate, len(seeds)).cumsum()
-        await asyncio.gather(*(caller(delay, iter([one])) for delay, one in zip(delays, requests, strict=True)))
+        delays = np.random.default_rng(seeds.start).exponential(1 / level.rate, len(conversations)).cumsum()
+        await asyncio.gather(*(caller(delay, iter([one])) for delay, one in zip(delays, conversations, strict=True)))
     return summary(calls, ended - began)
 
 

@@ -2,6 +2,7 @@
 
     python -m bench.load --model random:30b                         # 64 callers in a closed loop
     python -m bench.load --model random:30b --callers 32 --listen   # 32 streams playing
+    python -m bench.load --model random:30b --callers 100 --listen --turns 24    # two minutes of questions each
     python -m bench.load --model small --callers 1 8 --frames 50 --requests 8    # on a CPU
     python -m bench.load --url runtime=http://127.0.0.1:8000 vllm-omni=http://127.0.0.1:8091 --rate 2 8
 
@@ -13,7 +14,9 @@ from __future__ import annotations
 import argparse
 import asyncio
 import json
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -38,27 +41,33 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--url", nargs="+", type=_address, metavar="[NAME=]URL", help="servers, in place of --model")
     arrivals = parser.add_mutually_exclusive_group()
     arrivals.add_argument("--callers", nargs="+", type=positive, default=[64], help="each asks again when answered")
-    arrivals.add_argument("--rate", nargs="+", type=float, help="Poisson arrivals a second")
+    arrivals.add_argument("--rate", nargs="+", type=float, help="Poisson arrivals of conversations, a second")
     parser.add_argument("--listen", action="store_true", help="callers hear a reply out before they ask again")
     parser.add_argument("--requests", type=positive, help="a level; default: 4 a caller, or 20 s of arrivals")
     parser.add_argument("--question", type=float, default=5, help="seconds")
     parser.add_argument("--tokens", type=positive, default=35)
     parser.add_argument("--frames", type=positive, default=125, help="of 80 ms")
+    parser.add_argument("--vary", type=float, default=0.5, help="the share by which lengths differ (%(default)s)")
+    parser.add_argument("--turns", type=positive, default=1, help="of a conversation, which one caller holds")
     parser.add_argument("--seed", type=positive, default=1, help="change it for a server that has had these requests")
     parser.add_argument("--name", default="load", help="of the files written")
     parser.add_argument("--beside", nargs="+", type=Path, default=[], metavar="JSON", help="earlier runs to show too")
     arguments = parser.parse_args(argv)
     if not all(value > 0 for value in (arguments.question, *(arguments.rate or ()))):
         parser.error("--rate and --question must be above 0")
+    if not 0 <= arguments.vary < 1:
+        parser.error("--vary must be at least 0 and under 1")
     return arguments
 
 
 class Session:
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self.arguments, self.work = arguments, Workload(arguments.question, Lengths(arguments.tokens, arguments.frames))
+        self.arguments = arguments
+        lengths = Lengths(arguments.tokens, arguments.frames)
+        self.work = Workload(arguments.question, lengths, arguments.vary, arguments.turns)
         self.levels = [Level(rate=rate) for rate in arguments.rate or ()]
         self.levels = self.levels or [Level(count, listen=arguments.listen) for count in arguments.callers]
-        asked = {name: getattr(arguments, name) for name in ("question", "tokens", "frames", "seed")}
+        asked = {name: getattr(arguments, name) for name in ("question", "tokens", "frames", "vary", "turns", "seed")}
         self.document: Json = {"workload": asked, "runs": []}
         for path in arguments.beside:
             earlier = json.loads(path.read_text())
@@ -70,10 +79,13 @@ class Session:
         runs = []
         for index, level in enumerate(self.levels):
             first = (self.arguments.seed * 100 + index) * _SEEDS
-            count = self.arguments.requests or 4 * level.callers or max(1, round(20 * level.rate))
+            turns = self.work.turns
+            conversations = level.callers * math.ceil(4 / turns) or max(1, round(20 * level.rate))
+            count = self.arguments.requests or conversations * turns
             # Untimed, at the same width: a server may capture graphs on first use.
             width = level.callers or 1
-            await callers.run(target, self.work, Level(width), range(first + count, first + count + width))
+            warming = replace(self.work, turns=1)
+            await callers.run(target, warming, Level(width), range(first + count, first + count + width))
             result = await callers.run(target, self.work, level, range(first, first + count))
             runs.append({"target": name, "level": str(level), "about": about} | result)
             self.document["runs"].append(runs[-1])

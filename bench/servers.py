@@ -6,7 +6,7 @@ import base64
 import io
 import json
 import wave
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 
 import aiohttp
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from bench.report import Json
 from bench.support import media
-from bench.workload import SAMPLE_RATE, Lengths
+from bench.workload import SAMPLE_RATE, Lengths, conversation
 from runtime.models.config import Code2WavConfig
 from runtime.options import TALKER_SAMPLING
 
@@ -65,11 +65,12 @@ class Server:
         async with session.get(f"{url}/models", raise_for_status=True) as response:
             return cls(session, dialect, url, (await response.json())["data"][0]["id"])
 
-    def prepare(self, question: NDArray[np.float32], lengths: Lengths, seed: int) -> bytes:
-        sound = {"data": base64.b64encode(media.wav(question, SAMPLE_RATE)).decode(), "format": "wav"}
+    def prepare(self, questions: Sequence[NDArray[np.float32]], reply: Json, lengths: Lengths, seed: int) -> bytes:
+        files = (base64.b64encode(media.wav(question, SAMPLE_RATE)).decode() for question in questions)
+        sounds = [{"type": "input_audio", "input_audio": {"data": file, "format": "wav"}} for file in files]
         body = {
             "model": self.model,
-            "messages": [{"role": "user", "content": [{"type": "input_audio", "input_audio": sound}]}],
+            "messages": conversation(sounds, reply),
             "modalities": ["text", "audio"],
             "audio": {"voice": "ethan", "format": "wav"},
             "stream": True,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import string
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +19,15 @@ FRAME_SECONDS = 0.08
 
 
 class Lengths(NamedTuple):
-    """Of a reply. They are fixed, so that no side gains by stopping early."""
+    """Of a reply. They are forced, so that no side gains by stopping early."""
 
     tokens: int
     frames: int  # 0 for text only
+
+    def varied(self, share: float, seed: int) -> Lengths:
+        """Both longer or shorter by up to `share`. Equal lengths would keep callers in step, and flatter a result."""
+        scale = 1 + share * np.random.default_rng(seed).uniform(-1, 1)
+        return Lengths(*(max(round(scale * count), min(count, 1)) for count in self))
 
     def options(self) -> Json:
         text = {"min_tokens": self.tokens, "max_tokens": self.tokens}
@@ -69,3 +75,13 @@ def text(tokenizer: Tokenizer, tokens: int, seed: int) -> Json:
 
 def asking(*parts: Json) -> list[Json]:
     return [{"role": "user", "content": list(parts)}]
+
+
+def made_up_reply(tokens: int) -> Json:
+    """Of about that length. A real one would be prefilled again all the same."""
+    return {"role": "assistant", "content": "Yes." * (tokens // 2)}
+
+
+def conversation(questions: Sequence[Json], reply: Json) -> list[Json]:
+    """Each question but the last has been given `reply`."""
+    return [message for question in questions for message in (*asking(question), reply)][:-1]

@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from bench import callers, load, soak
+from bench import callers, history, load, soak
 from bench.callers import Level, Workload
 from bench.player import Player
 from bench.support import media
@@ -19,7 +19,7 @@ from bench.workload import Lengths
 pytestmark = pytest.mark.filterwarnings("ignore:.*random weights")
 
 PIECES = (0.1, 4.0)  # seconds; the second is a longer line than aiohttp takes by default
-SHORT = ["--question", "0.2", "--tokens", "3", "--frames", "5"]
+SHORT = ["--question", "0.2", "--tokens", "3", "--frames", "5", "--vary", "0"]
 
 
 def test_a_player_counts_the_time_that_it_had_nothing_to_play():
@@ -147,6 +147,29 @@ def test_a_closed_loop_keeps_to_its_callers_and_listeners_hear_a_reply_out(liste
     result = asyncio.run(callers.run(target, Workload(0.1, Lengths(1, 1)), Level(3, listen=listen), range(9)))
     assert (target.most, result["requests"]) == (3, 9)
     assert result["seconds"] >= 0.1 * listen
+
+
+def test_lengths_vary_by_default_and_a_conversation_sends_its_history_again(out):
+    bodies = []
+    mocks = {"runtime": mock_server(list(stream_of("runtime")), bodies)}
+    assert run_against(mocks, "--callers", "2", "--turns", "3", "--tokens", "36", "--vary", "0.5") == 0
+    assert load._parse([]).vary == 0.5
+    timed = sorted(bodies[2:], key=lambda body: body["seed"])
+    assert [len(body["messages"]) for body in timed] == [1, 3, 5] * 4
+    assert timed[2]["messages"][:3] == timed[1]["messages"]
+    assert timed[3]["messages"] != timed[0]["messages"]
+    lengths = {body["max_tokens"] for body in timed}
+    assert len(lengths) > 6
+    assert 18 <= min(lengths) < 36 < max(lengths) <= 54
+
+
+def test_histories_return_only_with_the_host_tier(out):
+    sizes = "--conversations 3 --seconds 12 --rounds 1 --option max_context=384 --option cache_tokens=384"
+    assert history.main(["--model", "random:tiny", *sizes.split()]) == 0
+    result = json.loads((out / "history.json").read_text())
+    on_device, tiered, plain = (row["Cached"] for row in result["rows"])
+    assert on_device > tiered > 150 > plain
+    assert result["same_text"] == 3
 
 
 def test_in_process(out):

@@ -29,7 +29,7 @@ int main(int, char** argv) {
   for (uintptr_t lane = 0; lane < kHostBufferCount; ++lane)
     lanes.push_back({address(pinned[2 * lane]), address(pinned[2 * lane + 1]), lane + 1});
   std::vector<CapturedStep> programs = {
-      {{StepKind::Talk, 3}, 1}, {{StepKind::Score, 7}, 1}, {{StepKind::Vocode, 3, 0, 0, 2}, 1}};
+      {{StepKind::Talk, 3}, 1}, {{StepKind::Score, kMaxChunks + 3}, 1}, {{StepKind::Vocode, 3, 0, 0, 2}, 1}};
   for (int parts = 1; parts < 8; ++parts)
     programs.push_back({{StepKind::Think, parts & 1 ? 3 : 0, parts & 2 ? 8 : 0, parts & 4 ? 8 : 0}, 1});
   const Executor device(limits, programs, nullptr, address(plan), address(results), lanes, Driver(argv[1], 0));

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from bench.support import models
-from runtime import WontFitError, cli
+from bench.support.checkpoint import picture, sound, turn
+from runtime import InputError, WontFitError, cli
 from runtime.doctor.fit import idle_gpu
 from runtime.engine.memory import GIB, Capacity, Footprint, Memory
 from runtime.kernels.packed import Scheme
@@ -73,6 +74,58 @@ def test_the_doctor_answers_for_another_gpu(capsys):
 def test_the_documented_command_fits_an_rtx_4090():
     command = "doctor --model random:30b --quantize int4 --quantize-talker int4 --max-context 4096 --max-streams 1"
     assert cli.main([*command.split(), "--memory", str(RTX_4090)]) == 0
+
+
+@pytest.mark.parametrize(("gpu", "streams"), [(L4, 64), (22 * 1024, 32)])
+def test_a_card_of_22_gibibytes_holds_a_spoken_conversation(gpu, streams):
+    source = replace(FULL_SIZE, quantize="int4", quantize_talker="int4").without_vision()
+    plan = source.footprint(torch.bfloat16, Capacity(8192, streams)).plan(idle_gpu(gpu), fill=True)
+    assert plan.cache_tokens >= 8192
+    assert plan.host_weights == 152_064 * 2048 * 2
+    assert not source.footprint(torch.bfloat16, Capacity(8192, streams)).plan(idle_gpu(L40S), fill=True).host_weights
+
+
+def test_without_vision_speech_is_the_same_and_images_are_refused():
+    question, options = [turn("user", sound(1), "Well?")], {"max_tokens": 4, "max_audio_seconds": 0.4, "seed": 0}
+    with models.load() as whole, models.load(enable_vision=False) as blind:
+        models.assert_same_reply(blind.chat(question, **options), whole.chat(question, **options))
+        assert blind.memory.weights < whole.memory.weights
+        assert blind.memory.activations < whole.memory.activations
+        with pytest.raises(InputError, match="enable_vision=False"):
+            blind.chat([turn("user", picture(64, 64))])
+
+
+class TestAShortGpu:
+    """It has room for so many tokens once the token embedding is left on the host."""
+
+    @pytest.fixture
+    def room_for(self, monkeypatch):
+        def limit(tokens):
+            needs = ModelSource.find("random:tiny").footprint(torch.float32, Capacity(max_streams=4))
+            memory = Memory(-needs.least(Memory(0, 24 * GIB), tokens).spare, 24 * GIB)
+            monkeypatch.setattr(loading, "memory_of", lambda device: memory)
+            monkeypatch.setattr(loading, "empty_on_host", lambda shape, dtype, _: torch.full(shape, torch.nan))
+
+        return limit
+
+    def test_the_default_context_is_shortened_and_the_reply_is_the_same(self, room_for):
+        options = {"max_tokens": 4, "max_audio_seconds": 0.4, "seed": 0}
+        with models.load("random:tiny") as roomy:
+            expected = roomy.chat("Hi", **options)
+        room_for(6144)
+        with pytest.warns(UserWarning, match="the context is 6,144 tokens"):
+            omni = models.load("random:tiny", max_context=None)
+        with omni:
+            assert omni.memory.host_weights
+            models.assert_same_reply(omni.chat("Hi", **options), expected)
+            with pytest.raises(InputError, match="6,144"):
+                omni.chat("x" * 7000)
+
+    @pytest.mark.parametrize(("tokens", "max_context"), [(6144, 65_536), (3072, None)], ids=["given", "of no use"])
+    def test_otherwise_it_is_refused(self, room_for, tokens, max_context):
+        room_for(tokens)
+        with pytest.raises(WontFitError, match=f"max_context={tokens}\n"):
+            models.load("random:tiny", max_context=max_context)
 
 
 def test_small_gpus_keep_a_gibibyte_in_reserve():
