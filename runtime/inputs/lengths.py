@@ -80,7 +80,7 @@ def _is_placeholder(size: float) -> bool:
 
 
 def _end_of_boxes(file: BinaryIO, size: int) -> int:
-    at: int = 0
+    at = 0
     while at + 8 <= size:
         length, kind = struct.unpack(">I4s", _read(file, at, 8))
         if length == 1:
@@ -89,7 +89,7 @@ def _end_of_boxes(file: BinaryIO, size: int) -> int:
             break
         at += length
         if at > size and kind in (b"moov", b"moof", b"mdat"):  # other bytes may be anything that was appended
-            return at
+            return int(at)
     return 0
 
 
