@@ -21,7 +21,7 @@ from pathlib import Path
 from bench import latency_report, report, stages
 from bench.latency_report import OURS, THEIRS
 from bench.report import Json
-from bench.stages import OUT, Outcome, Result, Stage
+from bench.stages import FOLDER, OUT, Outcome, Result, Stage
 
 SECONDS = 530  # for a part, which leaves ten of nine minutes to start and to write the archive
 SUMMARY_CHARACTERS = 11_800  # so that it fits, with make's last line, where only 12,000 characters of output are kept
@@ -62,13 +62,14 @@ _KERNELS = _python(f"pytest bench/kernels -v --ignore-glob=*persistent_mtp* {OUT
 PARTS = {
     "right": [
         _BUILD,
-        _compile("compile-tests", 70, "30b tiny"),
+        Stage("first-start", 170, _python(f"runtime.cli doctor --model random:30b --report{FOLDER}/first-start.json")),
+        _compile("compile-tests", 30, "tiny"),
         # A kernel that waits on itself can hang the GPU, so the Triton kernels and graphs are first judged without it.
-        _tests("tests", 130, "tests/gpu -n 8 --ignore-glob=*persistent_mtp*", persistent_mtp=False),
-        _tests("persistent-tests", 70, "tests/gpu/test_persistent_mtp.py -n 4"),
-        _tests("end-to-end", 60, "tests/gpu/test_engine.py -n 3"),
-        Stage("parity", 80, _python(f"bench.parity --model small {OUT}")),
-        Stage("sanitizer", 30, _SANITIZER, _all_agree),
+        _tests("tests", 80, "tests/gpu -n 8 --ignore-glob=*persistent_mtp*", persistent_mtp=False),
+        _tests("persistent-tests", 45, "tests/gpu/test_persistent_mtp.py -n 4"),
+        _tests("end-to-end", 40, "tests/gpu/test_engine.py -n 3"),
+        Stage("parity", 50, _python(f"bench.parity --model small {OUT}")),
+        Stage("sanitizer", 20, _SANITIZER, _all_agree),
     ],
     "times": [
         _BUILD,
@@ -132,6 +133,8 @@ def _figures(outcome: Outcome) -> Iterator[Json]:
         if "speech_per_second" in load:
             yield figure(f"Speech, s a second, {load['level']}", load["speech_per_second"])
             yield figure(f"Replies with gaps, of {load['requests']}", load["replies_with_gaps"])
+    for name, row in outcome.saved.get("times", {}).items():
+        yield figure(f"{name.capitalize()}, ms, with a floor of {row['floor ms']:.2f}", row["ms"])
     if "winners" in outcome.saved:
         yield figure("Launch settings tuned", len(outcome.saved["winners"]))
 

@@ -1,133 +1,68 @@
-"""Fill Triton's cache on disk, on every core at once.
+"""Fill Triton's cache on disk, on every core at once, as start-up does for itself.
 
-    python -m bench.precompile               # what start-up needs at the 30B shapes
+    python -m bench.precompile               # what an engine launches at the 30B shapes
     python -m bench.precompile candidates    # what the tuner tries
 
-A program that needs kernels compiles them one after another, which takes minutes from a cold cache. Here each process
-traces some of the work on fake tensors, so no weights are loaded.
+It loads no weights, and with --sm it needs no GPU.
 """
 
 from __future__ import annotations
 
 import argparse
-import itertools
-import multiprocessing
-import os
-import traceback
-from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
+import time
 from functools import partial
+from operator import itemgetter
 
 import torch
-from triton.backends.nvidia.driver import CudaLauncher
 
-from bench.support import full_size
-from bench.support.candidates import every_candidate
-from bench.support.compile import CARDS, FakeGpu, Trace, fake_gpu
+from bench.support.compile import CARDS
 from bench.tune import cases_by_value
-from runtime.engine.device import Stream
-from runtime.engine.memory import Capacity, limits_for
-from runtime.engine.runner import ModelRunner
-from runtime.first_start.catalogue import Case, catalogue
+from runtime.engine.memory import Capacity
+from runtime.first_start import compiler
+from runtime.first_start.catalogue import catalogue
+from runtime.first_start.rehearsal import Blueprint
 from runtime.kernels import hardware
-from runtime.kernels.hardware import DeviceInfo
-from runtime.kernels.ops import TritonOps
 from runtime.loading.presets import preset_config
 from runtime.loading.source import ModelSource
-from runtime.models.config import Config
-from runtime.models.model import Model
-from runtime.models.weights import Schemes, Weights
 
-Job = Callable[[FakeGpu], Iterable[Trace]]
+TARGETS = ("30b", "int4", "tiny", "defaults", "candidates")
 
 
-def _start_up(
-    config: Config, dtype: torch.dtype, schemes: Schemes | None, capacity: Capacity, share: slice, gpu: FakeGpu
-) -> list[Trace]:
-    device = torch.device("cuda", 0)
-    model = Model(config, Weights(device, dtype, schemes), TritonOps())
-    runner = ModelRunner(model, limits_for(model, capacity, capacity.max_context), Stream(device, fixed_shapes=True))
-    return [gpu.trace(step) for step in list(full_size.start_up_steps(runner))[share]]
-
-
-def _full_size(share: slice, gpu: FakeGpu) -> list[Trace]:
-    return _start_up(full_size.shallow_config(), torch.bfloat16, None, Capacity(), share, gpu)
-
-
-def _int4(share: slice, gpu: FakeGpu) -> list[Trace]:
-    schemes = ModelSource.find("random:30b").schemes("int4", None)
-    return _start_up(full_size.shallow_config(), torch.bfloat16, schemes, Capacity(), share, gpu)
-
-
-def _tiny(share: slice, gpu: FakeGpu) -> list[Trace]:
-    """As tests/gpu loads it."""
-    config, capacity = preset_config("random:tiny"), Capacity(max_context=512, max_streams=4)
-    dtypes = (torch.float32, torch.bfloat16)
-    return [trace for dtype in dtypes for trace in _start_up(config, dtype, None, capacity, share, gpu)]
-
-
-def _default(case: Case, gpu: FakeGpu) -> list[Trace]:
-    return list(itertools.islice(_candidates(case, gpu), 1))
-
-
-def _candidates(case: Case, gpu: FakeGpu) -> list[Trace]:
-    return list(every_candidate(gpu, case, torch.bfloat16))
-
-
-def jobs_by_target(shares: int) -> dict[str, list[Job]]:
-    """Jobs start in this order, so a run that is cut short has compiled what is needed first."""
-    steps = [slice(first, None, shares) for first in range(shares)]
-    return {
-        "30b": [partial(_full_size, share) for share in steps],
-        "int4": [partial(_int4, share) for share in steps],
-        "tiny": [partial(_tiny, share) for share in steps],
-        "defaults": [partial(_default, case) for case in catalogue(preset_config("random:30b")).values()],
-        "candidates": [partial(_candidates, case) for case in cases_by_value().values()],
-    }
-
-
-def compile_job(card: DeviceInfo, job: Job, *, with_launchers: bool) -> set[str]:
-    """Returns the kernels' hashes. A launcher is a piece of C that links to the driver."""
-    CARDS[card.capability] = card
-    with fake_gpu(card.capability) as gpu, torch.inference_mode():
-        traces = job(gpu)
-    kernels = {binary.compiled.hash: binary.compiled for trace in traces for binary in trace.binaries()}
-    for kernel in kernels.values() if with_launchers else ():
-        CudaLauncher(kernel.src, kernel.metadata)
-    return set(kernels)
-
-
-def compile_all(card: DeviceInfo, jobs: list[Job], cores: int, *, with_launchers: bool) -> bool:
-    """A job that fails stops no other."""
-    kernels: set[str] = set()
-    failures = 0
-    with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as workers:
-        futures = [workers.submit(compile_job, card, job, with_launchers=with_launchers) for job in jobs]
-        for count, future in enumerate(futures, start=1):
-            if error := future.exception():
-                failures += 1
-                print(f"Job {count} FAILED", "".join(traceback.format_exception(error)), sep="\n", flush=True)
-            else:
-                kernels |= future.result()
-            if not failures:  # or else progress would push the error out of the log's tail
-                print(f"{len(kernels)} kernels for {card.name}, from {count} of {len(jobs)} jobs", flush=True)
-    return not failures
+def jobs_for(target: str, only: str) -> list[compiler.Job]:
+    """Kernels are compiled in this order, so a run that is cut short has done what is needed first."""
+    if target in ("defaults", "candidates"):
+        cases = cases_by_value() if target == "candidates" else catalogue(preset_config("random:30b"))
+        keep = itemgetter(slice(None if target == "candidates" else 1))
+        return [
+            partial(compiler.candidates, case, torch.bfloat16, keep) for name, case in cases.items() if only in name
+        ]
+    if target == "tiny":  # as tests/gpu loads it
+        source, capacity = ModelSource.find("random:tiny"), Capacity(max_context=512, max_streams=4)
+        blueprints = [Blueprint.of(source, dtype, capacity) for dtype in (torch.float32, torch.bfloat16)]
+    else:
+        source = ModelSource.find("random:30b", quantize="int4" if target == "int4" else None)
+        blueprints = [Blueprint.of(source, torch.bfloat16, Capacity())]
+    return [partial(compiler.start_up, blueprint, {}) for blueprint in blueprints]
 
 
 def main() -> int:
-    cores = min(16, len(os.sched_getaffinity(0)))
-    jobs = jobs_by_target(cores)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("targets", nargs="*", default=["30b"], help=f"from {', '.join(jobs)}; default: 30b")
-    targets = parser.parse_args().targets
-    if unknown := set(targets) - set(jobs):
-        parser.error(f"no target is called {unknown.pop()!r}; choose from {', '.join(jobs)}")
-    if not torch.cuda.is_available():
-        raise SystemExit("there is no CUDA device to compile for")
-    card = hardware.device_info(torch.device("cuda", 0))
-    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}  # for the workers
-    chosen = [job for target in targets for job in jobs[target]]
-    return int(not compile_all(card, chosen, cores, with_launchers=True))
+    parser.add_argument("targets", nargs="*", default=["30b"], help=f"from {', '.join(TARGETS)}; default: 30b")
+    parser.add_argument("--only", default="", metavar="TEXT", help="of the last two targets, the cases that hold this")
+    parser.add_argument("--sm", type=int, choices=CARDS, help="compile for this architecture, not for the GPU here")
+    parser.add_argument("--workers", type=int, help="processes; default: one for each core")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.targets) - set(TARGETS):
+        parser.error(f"no target is called {unknown.pop()!r}; choose from {', '.join(TARGETS)}")
+    if not (arguments.sm or torch.cuda.is_available()):
+        raise SystemExit("there is no CUDA device to compile for; name one with --sm")
+    gpu = CARDS[arguments.sm] if arguments.sm else hardware.device_info(torch.device("cuda", 0))
+    jobs = [job for target in arguments.targets for job in jobs_for(target, arguments.only)]
+    began = time.monotonic()
+    with compiler.Compilation(gpu, jobs, arguments.workers) as compilation:
+        succeeded = compilation.wait()
+    print(f"{compilation.done} kernels for {gpu.name} in {time.monotonic() - began:.1f} s")
+    return int(not succeeded)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ from bench import report
 from bench.report import Json
 
 GRACE = 3  # seconds for a stage that is interrupted to write what it has, and as long again for it to die
-OUT = "--out=FOLDER"  # in a stage's command, this gets the folder that its logs go to
+FOLDER = "=FOLDER"  # in a stage's command, this gets the folder that its logs go to
+OUT = f"--out{FOLDER}"
 
 # As pytest, the tuner and compute-sanitizer say it. A stage that is cut short has no exit status to say it with.
 _FAULT = re.compile(r"\b(FAILED|WRONG)\b|::.* ERROR\b|^=+ Invalid", re.MULTILINE)
@@ -84,8 +85,8 @@ def run(stages: Sequence[Stage], folder: Path) -> Iterator[Outcome]:
 
 
 def _execute(stage: Stage, seconds: float, log_file: Path) -> Result:
-    command = [f"--out={log_file.parent}" if word == OUT else word for word in stage.command]
-    environment = dict(os.environ)
+    command = [word.replace(FOLDER, f"={log_file.parent}") for word in stage.command]
+    environment = os.environ | {"OMNI_CHECK": "0"}  # the stage that is for it asks for it itself
     if not stage.persistent_mtp:
         environment["OMNI_PERSISTENT_MTP"] = "0"
     with log_file.open("wb") as log:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,9 +14,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from runtime.engine import sizes
 from runtime.first_start.calls import Call, Inputs
 from runtime.first_start.catalogue import Case, catalogue
-from runtime.first_start.rehearsal import META, Blueprint, Offers, Rehearsed, collecting, rehearse
+from runtime.first_start.rehearsal import META, QUESTION_ROWS, Blueprint, Offers, Rehearsed, collecting, rehearse
 from runtime.kernels import tuning
 from runtime.kernels.hardware import DeviceInfo
 from runtime.kernels.ops import TritonOps
@@ -52,16 +55,48 @@ def select(blueprint: Blueprint, gpu: DeviceInfo) -> Selection:
     offers = {key: offered for call in calls for key, offered in call.offers.items()}
     from_catalogue = {call.operation for call in calls if not _takes_any_values(call)}
     cases = [
-        Selected(f"{call.operation} ({', '.join(call.offers)})", partial(_redrawn, call), call.offers, call.awaited)
+        Selected(_name(call), partial(_redrawn, call), call.offers, call.awaited)
         for call in calls
         if call.operation not in from_catalogue
     ]
-    for name, case in catalogue(blueprint.config, batches=blueprint.capacity.max_streams > 1).items():
-        operation = name.split()[0]
-        if operation in from_catalogue and (faced := offers_of(case, blueprint.dtype, gpu)).keys() <= offers.keys():
+    listed = catalogue(blueprint.config, batches=blueprint.capacity.max_streams > 1)
+    listed = {name: case for name, case in listed.items() if name.split()[0] in from_catalogue}
+    uncovered = set(offers)
+    for name, case in (listed | dict(_at_other_sizes(listed))).items():
+        faced = offers_of(case, blueprint.dtype, gpu)
+        if faced.keys() <= offers.keys() and (name in listed or faced.keys() & uncovered):
             has_library = any(config.library for offered in faced.values() for config in offered)
-            cases.append(Selected(name, case, faced, timed=has_library))
+            cases.append(Selected(name, case, faced, timed=has_library and name in listed))
+            uncovered -= faced.keys()
     return Selection(cases, offers)
+
+
+def _name(call: Rehearsed) -> str:
+    """With its tuning keys, and the optional parts that it has."""
+    signature = inspect.signature(getattr(TritonOps, call.operation))
+    given = signature.bind(*call.arguments, **call.keywords).arguments
+    optional = {
+        name: value for name, value in given.items() if signature.parameters[name].default is not signature.empty
+    }
+    parts = [
+        value if isinstance(value, str) else name for name, value in optional.items() if torch.is_tensor(value) or value
+    ]
+    return f"{call.operation} ({', '.join([*call.offers, *parts])})"
+
+
+def _at_other_sizes(listed: dict[str, Case]) -> Iterator[tuple[str, Case]]:
+    """The catalogue has a few sizes of prefill and of packet, and start-up captures them all."""
+    for name, case in listed.items():
+        if not (isinstance(case, partial) and name.endswith((" x1", f" x{QUESTION_ROWS}"))):
+            continue
+        if "spans" in case.keywords:
+            # With nothing cached, torch's float32 attention would hold every score in memory.
+            for rows in sizes.PROMPT_SIZES:
+                yield f"{name} at {rows}", partial(case, spans=[(16, rows)], eager=rows > sizes.GRAPH_ROWS)
+        elif "done" in case.keywords:
+            for total in sizes.batch_sizes(sizes.VOCODE_FRAMES):
+                frames = min(total, sizes.PACKET_FRAMES)
+                yield f"{name} at {total}", partial(case, done=case.keywords["done"] * (total // frames), frames=frames)
 
 
 def _takes_any_values(call: Rehearsed) -> bool:
@@ -70,8 +105,8 @@ def _takes_any_values(call: Rehearsed) -> bool:
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     plain = all(isinstance(leaf, Tensor | Packed | str | int | float | None) for leaf in leaves)
     weighted = any(_is_weight(leaf) and len(leaf.shape) > 1 for leaf in leaves)
-    unpatched = all(tensor.is_floating_point() and tensor.ndim <= 3 for tensor in tensors)
-    return bool(call.offers) and plain and weighted and unpatched
+    matrices = all(tensor.is_floating_point() and tensor.ndim <= 3 for tensor in tensors)
+    return bool(call.offers) and plain and weighted and matrices
 
 
 def _is_weight(leaf: Any) -> bool:

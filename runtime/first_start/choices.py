@@ -128,7 +128,7 @@ class Choices:
             settled = {key: config for key, config in self.chosen.items() if key not in self._untimed}
             try:
                 tuned = tune(selected.case, self.device, self.dtype, settled, shortlist)
-            except Exception:  # the checked choice stands
+            except Exception:  # noqa: BLE001 (the checked choice stands)
                 _log.info("%s could not be timed", selected.name, exc_info=True)
                 continue
             assert tuned is not None

@@ -97,7 +97,7 @@ class Compilation:
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
                 env=environment,
-                start_new_session=True,
+                process_group=0,
             )
         self._progress = threading.Thread(target=self._show_progress, name="omni-compile", daemon=True)
         self._progress.start()

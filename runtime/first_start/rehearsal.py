@@ -34,7 +34,7 @@ from runtime.models.weights import Shape, Weights
 
 META = torch.device("meta")
 OPERATIONS = tuple(name for name in vars(Ops) if not name.startswith("_"))
-_QUESTION_ROWS = 96  # the prefill of a short spoken question
+QUESTION_ROWS = 96  # the prefill of a short spoken question
 
 Offers = dict[str, list[LaunchConfig]]  # each tuning key's candidates, the default first
 
@@ -104,7 +104,7 @@ class Blueprint:
 
 def _is_awaited(shape: StepShape) -> bool:
     if shape.thinker_rows or shape.talker_rows:
-        return (shape.thinker_rows, shape.talker_rows, shape.rows) == (_QUESTION_ROWS, 0, 0)
+        return (shape.thinker_rows, shape.talker_rows, shape.rows) == (QUESTION_ROWS, 0, 0)
     return shape.rows == 1 and shape.kind in (StepKind.THINK, StepKind.TALK)
 
 

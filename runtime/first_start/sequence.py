@@ -59,13 +59,20 @@ def load(
     blueprint = Blueprint.of(source, dtype, capacity)
     with Record(blueprint, device) as record, contextlib.ExitStack() as running:
         start = _Start(blueprint, device, startup, running)
-        saved = None if mode == "again" else record.read()
+
+        def read() -> Outcome | None:
+            if outcome := None if mode == "again" else record.read():
+                outcome.apply(start.gpu)
+            return outcome
+
+        saved = read()
         checking = mode != "0" and saved is None
-        if saved:
-            saved.apply(start.gpu)
         compiled = _compiled_marker(record)
         # A replica that is not first leaves the cores, and the work, to the one that is.
         first = checking and record.lock(wait=False)
+        if first and (saved := read()):  # another has only just finished
+            record.unlock()
+            checking = first = False
         if first or not (checking or compiled.exists()):
             start.compile(saved or Outcome(), checks=checking)
         try:
@@ -73,10 +80,11 @@ def load(
             model = source.load(device, dtype, ops, startup, after_fill)
             if checking and not first:
                 record.lock(wait=True)
-            if checking and mode != "again" and (saved := record.read()):
-                record.unlock()
-                saved.apply(start.gpu)
-            elif checking:
+                if saved := read():
+                    record.unlock()
+                if not (saved and compiled.exists()):
+                    start.compile(saved or Outcome(), checks=saved is None)
+            if checking and saved is None:
                 saved = start.prove(model)
                 record.write(saved)
         except WrongResultError as error:

@@ -64,7 +64,7 @@ def test_a_part_fits_nine_minutes_on_a_bare_machine(name):
     part = gpu_check.PARTS[name]
     assert stages.longest(part) <= gpu_check.SECONDS < 9 * 60
     assert "build_ext" in part[0].command
-    assert "bench.precompile" in part[1].command
+    assert ("doctor" if part is next(iter(gpu_check.PARTS.values())) else "bench.precompile") in part[1].command
 
 
 def test_it_goes_on_past_every_kind_of_failure(check, out):
@@ -214,7 +214,14 @@ for sys.argv in commands:
     raise SystemExit(f"{sys.argv[0]} reads no arguments")
 """
     tests = (f"tests.gpu.{path.stem}" for path in report.ROOT.glob("tests/gpu/test_*.py"))
-    modules = ["bench.baseline", "bench.kernels.conftest", "bench.kernels.test_kernels", *tests]
+    modules = [
+        "runtime.doctor.card",
+        "runtime.doctor.media",
+        "bench.baseline",
+        "bench.kernels.conftest",
+        "bench.kernels.test_kernels",
+        *tests,
+    ]
     commands = [stage.command[stage.command.index("-m") + 1 :] for stage in REAL.values() if "-m" in stage.command]
-    ours = [command for command in commands if command[0] != "pytest"]
+    ours = [[word.replace(stages.FOLDER, "=.") for word in command] for command in commands if command[0] != "pytest"]
     subprocess.run([sys.executable, "-c", script, json.dumps([modules, ours])], check=True, cwd=report.ROOT)
