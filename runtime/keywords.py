@@ -141,6 +141,8 @@ class ChatOptions(ReplyOptions, MediaOptions):
 class TranscribeOptions(SamplingOptions, _Timeout, _CacheSalt, _SourceOptions):
     """What `Omni.transcribe` takes, for each segment."""
 
+    logprobs: int | None  # as in `ReplyOptions`; they go in each segment's `details`
+
 
 class CallOptions(ChatOptions, total=False):
     """What `Omni.live` takes: those of `chat`, and the fields of `CallSettings`, which has their defaults and rules."""

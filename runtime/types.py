@@ -6,7 +6,7 @@ import html
 import json
 import os
 import wave
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -88,6 +88,7 @@ class TextDelta:
 
     text: str
     logprobs: tuple[Logprob, ...] = ()  # if asked for: of the tokens drawn since the last delta of either kind
+    usage: Usage | None = field(default=None, compare=False, repr=False)  # so far; `cached_tokens` is not yet known
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class ReasoningDelta:
 
     text: str
     logprobs: tuple[Logprob, ...] = ()
+    usage: Usage | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -164,6 +166,16 @@ Event = TextDelta | ReasoningDelta | ToolCall | AudioChunk | Reply
 
 
 @dataclass(frozen=True)
+class SegmentDetails:
+    """How a segment's text came about."""
+
+    usage: Usage  # of the recording so far
+    temperature: float
+    logprobs: tuple[Logprob, ...] | None  # if asked for: one for each token drawn
+    speech_probability: float  # the highest that the voice detector gave to any moment of it
+
+
+@dataclass(frozen=True)
 class Segment:
     """The text of one stretch of a recording, with its times."""
 
@@ -172,6 +184,7 @@ class Segment:
     text: str
     looped: bool = False  # the model ran on twice, or past max_tokens, so its text was cut and may be wrong
     retried: bool = False  # it ran on at first, and this text was sampled with a repetition penalty
+    details: SegmentDetails | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -193,7 +206,8 @@ class Transcript:
         if form == "text":
             return f"{self.text}\n"
         if form == "json":
-            document = {"text": self.text, "seconds": self.seconds, "segments": list(map(asdict, self.segments))}
+            segments = [{k: v for k, v in vars(segment).items() if k != "details"} for segment in self.segments]
+            document = {"text": self.text, "seconds": self.seconds, "segments": segments}
             return json.dumps(document, ensure_ascii=False, indent=2) + "\n"
         if form == "srt":
             cues = enumerate(self.segments, start=1)

@@ -137,7 +137,8 @@ class OutputProcessor:
             logprobs = tuple(self._logprobs[self._logprobs_given :])
             self._logprobs_given = len(self._logprobs)
             delta = ReasoningDelta if kind else TextDelta
-            batch.append(delta("".join(piece.text for piece in run), logprobs))
+            usage = replace(self._request.usage, completion_tokens=len(self.tokens))
+            batch.append(delta("".join(piece.text for piece in run), logprobs, usage))
         return batch
 
     def _logprob(self, words: NDArray[np.int32]) -> Logprob:

@@ -25,6 +25,7 @@ class Clip(NamedTuple):
 
     start: int  # in samples
     samples: Samples
+    speech_probability: float  # of its likeliest window
 
 
 class Splitter:
@@ -36,6 +37,7 @@ class Splitter:
         self._detector = VoiceDetector()
         self._held = np.zeros(0, np.float32)
         self._scores: list[float] = []  # for the windows at the start of what is held: how bad a place each is to cut
+        self._chances: list[float] = []  # for the same windows: how likely each is to be speech
         self._speech_end = 0  # in those windows, of speech or any sound as loud; 0 while there is none
         self._sound_end = 0  # likewise, of all that is not silence
         self._pause = LONG_PAUSE  # windows since the last speech
@@ -60,6 +62,7 @@ class Splitter:
             if is_speech and self._sound_end and not self._speech_end and len(self._scores) >= LONG_PAUSE:
                 yield self._cut(len(self._scores) - MARGIN)  # or the words would be timed from the faint sound's start
             self._scores.append(chance + level / self._loudest)
+            self._chances.append(chance)
             self._pause = 0 if is_speech else self._pause + 1
             if is_speech:
                 self._speech_end = len(self._scores)
@@ -89,7 +92,8 @@ class Splitter:
         return first + int(np.convolve(self._scores[first:], np.ones(5), "valid").argmin()) + 2
 
     def _cut(self, windows: int) -> Clip:
-        clip = Clip(self.position - len(self._held), self._held[: windows * WINDOW].copy())
+        likeliest, self._chances = max(self._chances[:windows], default=0.0), self._chances[windows:]
+        clip = Clip(self.position - len(self._held), self._held[: windows * WINDOW].copy(), likeliest)
         self._held, self._scores = self._held[windows * WINDOW :], self._scores[windows:]
         self._speech_end = max(0, self._speech_end - windows)
         self._sound_end = max(0, self._sound_end - windows)

@@ -26,9 +26,9 @@ from runtime.inputs.options import InputOptions
 from runtime.inputs.prepare import Preparer
 from runtime.inputs.recording import Recording
 from runtime.inputs.tokenizer import Tokenizer
-from runtime.keywords import UNLIMITED
-from runtime.options import Options
-from runtime.types import Reply, Segment, Transcript, Usage
+from runtime.keywords import UNLIMITED, TransformersSampling
+from runtime.options import Options, checkpoint_sampling, pick, sampling_with
+from runtime.types import Reply, Segment, SegmentDetails, Transcript, Usage
 from runtime.validation import between
 
 # The languages that Qwen lists for speech input.
@@ -149,19 +149,20 @@ class Transcriber:
                 return events
 
     def _finish(self, clip: Clip, events: Events) -> Segment:
-        reply = self._reply(events)
+        reply, options = self._reply(events), self._options
         if reply.reasoning:
             self._reasoning_tokens = _REASONING_TOKENS
         if retried := self._ran_away(clip, reply):
             # A greedy loop repeats for ever; a little chance and a penalty lead out of it.
-            again = self._options.changed(
-                temperature=0.4, repetition_penalty=1.1, seed=self._options.given.get("seed") or 0
-            )
-            reply = self._reply(self._start(clip, again))
+            options = options.changed(temperature=0.4, repetition_penalty=1.1, seed=options.given.get("seed") or 0)
+            reply = self._reply(self._start(clip, options))
         start, end = clip.start / SAMPLE_RATE, (clip.start + len(clip.samples)) / SAMPLE_RATE
         ran_away = self._ran_away(clip, reply)
         text = without_loops(reply.text) if ran_away else reply.text
-        return Segment(start, end, text.strip(), looped=ran_away or reply.finish_reason == "length", retried=retried)
+        sampling = sampling_with(checkpoint_sampling(self._engine.config), **pick(options.given, TransformersSampling))
+        details = SegmentDetails(self._usage, sampling.temperature, reply.logprobs, clip.speech_probability)
+        looped = ran_away or reply.finish_reason == "length"
+        return Segment(start, end, text.strip(), looped=looped, retried=retried, details=details)
 
     def _ran_away(self, clip: Clip, reply: Reply) -> bool:
         """People repeat themselves too. A loop never ends, or has more words than the clip has time for."""
