@@ -1,4 +1,4 @@
-"""Sampling with penalties, temperature, top-k and top-p, in transformers' order and with no sort.
+"""Sampling with penalties, temperature, top-k, top-p and min-p, in transformers' order and with no sort.
 
     token = argmax over the allowed ids of score + Gumbel noise
 
@@ -36,6 +36,7 @@ class SamplingParams(NamedTuple):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    min_p: float = 0.0
 
 
 class SamplingBatch(NamedTuple):
@@ -80,6 +81,7 @@ def _sample(scores: Floats, params: Floats, keys: NDArray[np.uint32]) -> NDArray
         through = mass.cumsum(1)
         last = np.where(through - mass < top_p * through[:, -1:], place, 0).max(1, keepdims=True)
         allowed &= (scores >= scores[rows, last]) | (top_p >= 1)
+    allowed &= np.exp(scores - scores[:, :1]) >= params[:, 6:7]  # min-p
     key = _mix(keys[:, None])
     uniform = ((_mix(_mix(ids.astype(np.uint32) ^ key) + key) >> 9).astype(np.float32) + 0.5) / 2**23
     noise = np.where(temperature > 0, -np.log(-np.log(uniform)), 0)
@@ -93,7 +95,7 @@ def reference(
     """Writes an id for each row of float32 `logits` to `out`, and returns those rows of `table`, if one is given."""
     scores, params = logits, batch.params.index_select(0, batch.slots)
     if batch.marks is not None:
-        repetition, presence, frequency = params.T[3:, :, None]
+        repetition, presence, frequency = params.T[3:6, :, None]
         marks = batch.marks.index_select(0, batch.slots)
         sampled = marks // DRAWN
         repeated = torch.where(scores < 0, scores * repetition, scores / repetition)
@@ -205,10 +207,12 @@ def _floor(scores, top, least, most, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _search(scores, noisy, top, top_k, top_p, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
+def _search(scores, noisy, top, top_k, top_p, min_p, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
     """The winner's place among the scores."""
     floor = _floor(scores, top, top_k, top_k, BLOCKS, BLOCK)
-    place, score = _winner(scores, noisy, floor, BLOCKS, BLOCK)
+    # Min-p comes last, so it narrows the draw and leaves top-p's mass alone. A score that equals its cut stays.
+    cut = top + tl.log(tl.maximum(min_p, 1e-30))
+    place, score = _winner(scores, noisy, tl.maximum(floor, cut - tl.maximum(tl.abs(cut), 1.0) * 2e-7), BLOCKS, BLOCK)
     if top_p < 1:
         nucleus = top_p * _above(scores, floor, top, False, BLOCKS, BLOCK)
         while (score < top) & (_above(scores, score, top, False, BLOCKS, BLOCK) >= nucleus):
@@ -217,7 +221,7 @@ def _search(scores, noisy, top, top_k, top_p, BLOCKS: tl.constexpr, BLOCK: tl.co
 
 
 @triton.jit
-def _search_large(scored_ptr, peaks_ptr, shortlist_ptr, top_k, top_p, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
+def _search_large(scored_ptr, peaks_ptr, shortlist_ptr, top_k, top_p, min_p, BLOCKS: tl.constexpr, BLOCK: tl.constexpr):
     """The winner in a vocabulary of several blocks."""
     ROOM: tl.constexpr = BLOCK // _GROUP
     group, lane = tl.arange(0, triton.next_power_of_2(BLOCKS * ROOM)), tl.arange(0, BLOCK)
@@ -232,9 +236,9 @@ def _search_large(scored_ptr, peaks_ptr, shortlist_ptr, top_k, top_p, BLOCKS: tl
         ids = tl.load(shortlist_ptr + lane // _GROUP, mask=real, other=0) * _GROUP + lane % _GROUP
         scores = tl.load(scored_ptr + ids, mask=real, other=float("-inf"))
         noisy = tl.load(scored_ptr + BLOCKS * BLOCK + ids, mask=real, other=float("-inf"))
-        token = tl.sum(tl.where(lane == _search(scores, noisy, top, top_k, top_p, 1, BLOCK), ids, 0))
+        token = tl.sum(tl.where(lane == _search(scores, noisy, top, top_k, top_p, min_p, 1, BLOCK), ids, 0))
     else:
-        token = _search(scored_ptr + lane, scored_ptr + BLOCKS * BLOCK + lane, top, top_k, top_p, BLOCKS, BLOCK)
+        token = _search(scored_ptr + lane, scored_ptr + BLOCKS * BLOCK + lane, top, top_k, top_p, min_p, BLOCKS, BLOCK)
     return token
 
 
@@ -249,20 +253,21 @@ def sample_kernel(
     await_inputs(CHAINED)
     row_params_ptr = params_ptr + slot * _FIELDS
     temperature, top_k, top_p = tl.load(row_params_ptr), tl.load(row_params_ptr + 1), tl.load(row_params_ptr + 2)
-    truncated = (temperature > 0) & ((top_k > 0) | (top_p < 1))
+    min_p = tl.load(row_params_ptr + 6)
+    truncated = (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0))
     if BLOCKS == 1:
         scores, noisy = _score(
             logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, salt, row, tl.arange(0, BLOCK), VOCAB
         )
         if truncated:
-            token = _search(scores, noisy, tl.max(scores), top_k, top_p, 1, BLOCK)
+            token = _search(scores, noisy, tl.max(scores), top_k, top_p, min_p, 1, BLOCK)
         else:
             token = tl.argmax(noisy, 0)
     elif truncated:
         ROOM: tl.constexpr = BLOCK // _GROUP
         token = _search_large(
             scored_ptr + 2 * row * BLOCKS * BLOCK, peaks_ptr + row * BLOCKS * ROOM, shortlist_ptr + row * ROOM, top_k,
-            top_p, BLOCKS, BLOCK,
+            top_p, min_p, BLOCKS, BLOCK,
         )  # fmt: skip
     else:
         block = tl.arange(0, triton.next_power_of_2(BLOCKS))

@@ -6,15 +6,15 @@ option, add a line to the class whose users should take it. `omni --help` import
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Annotated, Literal, TypedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypedDict
 
 from runtime._core import TOP_SCORES
 from runtime.inputs.cancellation import Cancellation
 from runtime.inputs.messages import Tools
 from runtime.inputs.options import Limits
 from runtime.inputs.sources import Fetch
-from runtime.validation import Rule, between
+from runtime.validation import Rule, between, is_number
 
 UNLIMITED = 1 << 30  # the context is the limit
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
@@ -28,6 +28,12 @@ def _are_stops(value: object) -> bool:
 
 
 _STOPS = Rule(f"up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS:,} characters", _are_stops, shows_value=False)
+_STOP_IDS = Rule(
+    f"a list of up to {MAX_STOPS} token ids",
+    lambda ids: isinstance(ids, list | tuple) and len(ids) <= MAX_STOPS and all(is_number(n, int) for n in ids),
+    shows_value=False,
+)
+_SWITCH = Rule("true or false", lambda value: isinstance(value, bool))
 _FILTER = Rule(
     "a plain function from an iterator of text to an iterable of text",
     lambda hook: callable(hook) and not inspect.isasyncgenfunction(hook),
@@ -67,6 +73,7 @@ class TransformersSampling(TypedDict, total=False):
     temperature: Temperature
     top_k: TopK
     top_p: TopP
+    min_p: Annotated[float | None, between(0.0, 1.0), "drop tokens below this share of the likeliest's probability"]
     repetition_penalty: RepetitionPenalty
 
 
@@ -83,6 +90,9 @@ class TextOptions(SamplingOptions, total=False):
 
     min_tokens: Annotated[int | None, between(0, UNLIMITED), "the shortest that the text may be"]
     stop: Annotated[str | Sequence[str] | None, _STOPS, "end the reply before this; may repeat"]
+    stop_token_ids: Annotated[Sequence[int] | None, _STOP_IDS, "end the reply at this token too; may repeat"]
+    ignore_eos: Annotated[bool | None, _SWITCH, "write on past the model's own end token"]
+    skip_special_tokens: Annotated[bool | None, _SWITCH, "leave special tokens out of the text (yes)"]
 
 
 class SpeechOptions(_Seed, total=False):
@@ -107,6 +117,9 @@ class ReplyOptions(TextOptions, SpeakOptions, total=False):
 
     logprobs: Annotated[int | None, between(0, TOP_SCORES), "how many alternatives to give with each token's own"]
     tools: Tools | None
+    tool_choice: str | Mapping[str, Any] | None  # this and the next two are as in OpenAI's chat completions
+    parallel_tool_calls: Annotated[bool | None, _SWITCH, "whether a reply may hold several calls"]
+    response_format: Mapping[str, Any] | None
     speech_filter: Annotated[SpeechFilter | None, _FILTER, "turns the answer's text into the text to speak"]
 
 
@@ -132,6 +145,7 @@ class MediaOptions(_SourceOptions, total=False):
     reply_tokens: int
     enable_thinking: bool | None
     trust_tags: bool | None
+    continue_final_message: bool | None
 
 
 class ChatOptions(ReplyOptions, MediaOptions):

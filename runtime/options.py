@@ -15,7 +15,7 @@ from runtime.kernels.sampling import SamplingParams
 from runtime.keywords import UNLIMITED, ChatOptions, MediaOptions, ReplyOptions, TransformersSampling
 from runtime.models.config import Config, SpeechConfig
 from runtime.prompt import Prompt
-from runtime.validation import check_names, rules_of
+from runtime.validation import between, check_names, rules_of
 
 DEFAULT_VOICE = "ethan"
 TALKER_SAMPLING = SamplingParams(temperature=0.9, top_k=50, top_p=1.0, repetition_penalty=1.05)
@@ -71,12 +71,14 @@ class Options:
         sampling = self._sampling(checkpoint_sampling(config))
         max_tokens = given.get("max_tokens") or config.generation.get("max_new_tokens") or UNLIMITED
         text = TextTask(
-            sampling, (config.tokens.im_end,), max_tokens, given.get("min_tokens") or 0, "logprobs" in given
+            sampling, self._end_tokens(config), max_tokens, given.get("min_tokens") or 0, "logprobs" in given
         )
+        # The Talker cannot join a reply that has begun.
+        speech = None if given["voice"] == "auto" and prompt.reply_header is None else self.speech(config)
         seed, timeout = given.get("seed"), given.get("timeout")
         seed = secrets.randbits(64) if seed is None else int(seed) % (1 << 64)
         timeout = math.inf if timeout is None else timeout
-        return Task(prompt, text, self.speech(config), seed, timeout=timeout, cache_salt=given.get("cache_salt"))
+        return Task(prompt, text, speech, seed, timeout=timeout, cache_salt=given.get("cache_salt"))
 
     def speech(self, config: Config) -> SpeechTask | None:
         name = self.given["voice"]
@@ -90,6 +92,12 @@ class Options:
         most = UNLIMITED if seconds is None else max(1, int(seconds * rate + 1e-6))
         least = math.ceil((self.given.get("min_audio_seconds") or 0) * rate - 1e-6)
         return SpeechTask(voice, self._sampling(TALKER_SAMPLING, "talker_"), most, least)
+
+    def _end_tokens(self, config: Config) -> tuple[int, ...]:
+        chosen = tuple(self.given.get("stop_token_ids") or ())
+        for token in chosen:
+            between(0, config.vocab - 1).check("each of stop_token_ids", token)
+        return chosen if self.given.get("ignore_eos") else (config.tokens.im_end, *chosen)
 
     def _sampling(self, defaults: SamplingParams, prefix: str = "") -> SamplingParams:
         """Each field of the kernel's `SamplingParams` takes the option of the same name."""

@@ -54,6 +54,8 @@ def add_options(group: argparse._ActionsContainer, options: type, *, besides: It
         kinds, flag = get_args(annotation), f"--{name.replace('_', '-')}"
         if bool in kinds:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
+        elif Sequence[int] in kinds:
+            group.add_argument(flag, action="append", type=int, metavar="N", help=meaning)
         elif str in kinds:
             group.add_argument(
                 flag, action="append" if Sequence[str] in kinds else "store", metavar="TEXT", help=meaning

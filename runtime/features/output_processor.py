@@ -78,7 +78,9 @@ class OutputProcessor:
         self.samples = 0
         self._handle, self._request, self._listener = handle, request, listener
         self._ends = request.task.text.end_tokens if request.task.text else ()
-        self._decoder = request.tokenizer.stream()
+        self._decoder = request.tokenizer.stream(
+            skip_special_tokens=request.options.given.get("skip_special_tokens") is not False
+        )
         opened = request.tokenizer.decode(request.task.prompt.token_ids[-16:]).rstrip().endswith(THINK)
         self._parser = Parser(request.options.stops, tools=bool(request.options.given.get("tools")), reasoning=opened)
         self._calls = None if request.options.given.get("tools") else CallFinder()

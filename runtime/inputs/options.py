@@ -109,6 +109,7 @@ class InputOptions:
     reply_tokens: Annotated[int, _from(0)] = 4096
     enable_thinking: _Switch = None  # for the chat template; None leaves it unset
     trust_tags: _Switch = None  # whether users and tools may spell the tool and think tags too
+    continue_final_message: _Switch = None  # the reply carries on the last message, which is the assistant's
     limits: Annotated[Limits, _instance(Limits)] = Limits()
     fetch: Annotated[Fetch, Rule("a function from a location and a limit to bytes", callable)] = fetch_any
     cancellation: Annotated[Cancellation | None, _instance(Cancellation)] = None

@@ -70,6 +70,7 @@ class Preparer:
             options.limits.text_characters,
             enable_thinking=options.enable_thinking,
             trust_tags=bool(options.trust_tags),
+            continuing=bool(options.continue_final_message),
         )
         ids = np.asarray(encoded, np.int64)
         special = self._config.tokens

@@ -47,12 +47,12 @@ _PLACEHOLDERS = {
 class TextStream:
     """Decodes a token at a time, holding back the bytes of an unfinished character."""
 
-    def __init__(self, pieces: Sequence[bytes]) -> None:
-        self._pieces = pieces
+    def __init__(self, pieces: Sequence[bytes], specials: Mapping[int, bytes]) -> None:
+        self._pieces, self._specials = pieces, specials
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, token_id: int) -> str:
-        return self._utf8.decode(self._pieces[token_id])
+        return self._utf8.decode(self._pieces[token_id] or self._specials.get(token_id, b""))
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
@@ -126,8 +126,14 @@ class Tokenizer:
         *,
         enable_thinking: bool | None = None,
         trust_tags: bool = False,
+        continuing: bool = False,
     ) -> Sequence[int]:
-        """The ids of a conversation up to the start of the reply, with one placeholder for each medium."""
+        """The ids of a conversation up to the start of the reply, with one placeholder for each medium.
+
+        With `continuing`, the last message is left open instead.
+        """
+        if continuing and (messages[-1]["role"] != "assistant" or messages[-1].get("tool_calls")):
+            raise InputError("continue_final_message needs the last message to be the assistant's, with no tool calls")
         if self._template is None:
             raise InputError(
                 "this checkpoint has no chat template: load it with tokenizer= (--tokenizer) naming the model that it "
@@ -140,11 +146,13 @@ class Tokenizer:
         switches = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         try:
             rendered = self._template.render(
-                messages=turns, tools=_quote(tools, trust_tags), add_generation_prompt=True, **switches
+                messages=turns, tools=_quote(tools, trust_tags), add_generation_prompt=not continuing, **switches
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"the chat template cannot render these messages and tools: {error}") from None
         _check_length(len(rendered), max_characters)
+        if continuing:
+            rendered = rendered.rpartition("<|im_end|>")[0]
         ids, start = array("q"), 0
         for markup in self._find_markup(rendered):
             self._append_text(ids, rendered[start : markup.start()])
@@ -165,8 +173,9 @@ class Tokenizer:
     def piece(self, token_id: int) -> bytes:
         return self._pieces[token_id]
 
-    def stream(self) -> TextStream:
-        return TextStream(self._pieces)
+    def stream(self, *, skip_special_tokens: bool = True) -> TextStream:
+        shown = {} if skip_special_tokens else self._markup
+        return TextStream(self._pieces, {ids[0]: text.encode() for text, ids in shown.items() if len(ids) == 1})
 
 
 def _valid(text: str) -> str:
