@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import av
 import numpy as np
@@ -33,13 +33,8 @@ _MAX_DECODED = 2.0  # a damaged packet can decode to any value, and a player cli
 _COUNTED = ("mp3", "flac", "tta", "wv", "ape")  # their headers count samples, not bytes
 
 Track = TypeVar("Track", bound=av.stream.Stream)
-
-
-class Timed(NamedTuple):
-    """A packet, and what to add to its timestamps to get the seconds on the clock with which the file began."""
-
-    packet: av.Packet[Any]
-    shift: float
+# A packet, and what to add to its timestamps to get the seconds on the clock with which the file began.
+Timed = tuple["av.Packet[Any]", float]
 
 
 def headerless(data: bytes, item: ItemOptions) -> tuple[str, int] | None:
@@ -122,13 +117,13 @@ def audio_track(container: InputContainer, number: int | None) -> av.AudioStream
 
 def packets(container: InputContainer, stream: av.stream.Stream) -> Iterator[Timed]:
     if not container.format.flags & av.format.Flags.ts_discont.value:
-        return (Timed(packet, 0.0) for packet in _demux(container, [stream]))
+        return zip(_demux(container, [stream]), itertools.repeat(0.0))
     played = {
         track.index: track
         for track in (stream, video_track(container), default_track(container.streams.audio))
         if track
     }
-    return (timed for timed in _joined(_demux(container, list(played.values()))) if timed.packet.stream is stream)
+    return (timed for timed in _joined(_demux(container, list(played.values()))) if timed[0].stream is stream)
 
 
 def check_counted(container: InputContainer, stream: av.AudioStream) -> None:
@@ -171,7 +166,7 @@ def _joined(source: Iterator[av.Packet[Any]]) -> Iterator[Timed]:
                     newest = front - shown
                 shift = newest = max(newest, end - shown)
             tracks[stream.index] = shift, decoded, max(end, shown + shift + _seconds(stream, packet.duration))
-        yield Timed(packet, shift)
+        yield packet, shift
 
 
 def _seconds(stream: av.stream.Stream, ticks: int | None) -> float:

@@ -28,7 +28,7 @@ Pixels = NDArray[np.uint8]
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
-_BAND_PIXELS = 1 << 19
+_BAND_PIXELS = 1 << 21
 # Where these formats state their primaries and transfer, which Pillow does not read.
 _CODE_POINTS = {
     "PNG": re.compile(rb"\0\0\0\x04cICP(.)(.)", re.DOTALL),
@@ -60,6 +60,8 @@ class ImageFile:
             top = 0
             for band in _bands(_open(self._source) if isinstance(self._source, bytes) else self._source):
                 check_cancelled()
+                if len(band) == self.size[0]:
+                    return np.ascontiguousarray(resize(band, size).numpy())
                 narrowed[top : top + len(band)] = resize(band, (len(band), size[1])).numpy()
                 top += len(band)
             return narrowed if size[0] == self.size[0] else np.ascontiguousarray(resize(narrowed, size).numpy())
@@ -148,8 +150,8 @@ def _bands(image: Image.Image | Pixels) -> Iterator[Pixels]:
         return
     rows = math.ceil(_BAND_PIXELS / image.width)
     for top in range(0, image.height, rows):
-        band = flattened(image.crop((0, top, image.width, min(top + rows, image.height))), profile, coding)
-        yield np.array(band)
+        band = image if rows >= image.height else image.crop((0, top, image.width, min(top + rows, image.height)))
+        yield np.array(flattened(band, profile, coding))
 
 
 def _coding(image: Image.Image) -> Coding:

@@ -72,7 +72,7 @@ def test_what_cannot_fit_is_refused_before_memory_is_spent(make, problem):
 
 @pytest.mark.parametrize("size", [(320, 480), (1600, 1216), (1200, 320)])
 def test_a_picture_resized_in_bands_is_the_one_resized_whole(size):
-    pixels = media.picture(1200, 1000)
+    pixels = media.picture(1200, 2000)
     banded = images.ImageFile(Image.fromarray(pixels), 10**7).pixels(size)
     np.testing.assert_array_equal(banded, images.resize(pixels, size))
 
