@@ -19,7 +19,7 @@ from runtime.models.config import Config
 from runtime.models.model import Model
 from runtime.options import Options
 
-_CAPACITY = Capacity(max_context=512, max_streams=1)
+_CAPACITY = Capacity(max_context=512, max_streams=1, host_cache_bytes=0)
 
 
 def fitting_any_gpu(config: Config) -> Config:

@@ -36,7 +36,7 @@ from runtime.models.config import CONTROL_CODES
 from runtime.models.model import Model
 
 # Long enough that attention is split, as it is in service.
-CAPACITY = Capacity(max_context=512, max_streams=1)
+CAPACITY = Capacity(max_context=512, max_streams=1, host_cache_bytes=0)
 TOKENS = 6
 FRAMES = 10  # two packets
 # For logits and for the waveform. They are wide: the kernels' own checks find small errors, and these find nonsense.

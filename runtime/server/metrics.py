@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
 
 from runtime import Omni, Reply, Usage
 
@@ -32,6 +33,7 @@ class Metrics:
         self._in_engine = self._gauge("engine_requests", "In the engine", "state")
         self._free_slots = self._gauge("free_slots", "Requests that could start now")
         self._pages = self._gauge("cache_pages", "Held by requests, or cached for later ones", "model", "state")
+        self._host_pages = self._gauge("host_cache_pages", "Of pinned memory, in the second tier", "state")
         self._gauge("cache_capacity_tokens", "Of each model's cache").set(omni.memory.cache_tokens)
 
     def observe(self, reply: Reply) -> None:
@@ -61,7 +63,12 @@ class Metrics:
         for model in ("thinker", "talker"):
             for state in ("held", "cached"):
                 self._pages.labels(model, state).set(getattr(stats, f"{model}_pages_{state}"))
-        return self._registry.collect()
+        self._host_pages.labels("cached").set(stats.host_pages_cached)
+        self._host_pages.labels("free").set(stats.host_pages - stats.host_pages_cached)
+        hits = CounterMetricFamily("omni_cache_hit_tokens", "Prompt tokens found in the prefix cache", labels=["tier"])
+        hits.add_metric(["device"], stats.device_hit_tokens)
+        hits.add_metric(["host"], stats.host_hit_tokens)
+        return [*self._registry.collect(), hits]
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, labels, namespace="omni", registry=self._registry)

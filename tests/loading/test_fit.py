@@ -71,9 +71,10 @@ def test_the_doctor_answers_for_another_gpu(capsys):
     assert cli.main([*command, "--quantize", "int8"]) == 0
 
 
-def test_the_documented_command_fits_an_rtx_4090():
-    command = "doctor --model random:30b --quantize int4 --quantize-talker int4 --max-context 4096 --max-streams 1"
-    assert cli.main([*command.split(), "--memory", str(RTX_4090)]) == 0
+def test_the_documented_command_fits_an_l4(capsys):
+    command = "doctor --model random:30b --quantize int4 --quantize-talker int4 --no-enable-vision"
+    assert cli.main([*command.split(), "--memory", str(L4)]) == 0
+    assert "cache for 8,192 tokens" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("gpu", "streams"), [(L4, 64), (22 * 1024, 32)])
