@@ -85,7 +85,7 @@ def _name(call: Rehearsed) -> str:
 
 
 def _at_other_sizes(listed: dict[str, Case]) -> Iterator[tuple[str, Case]]:
-    """The catalogue has a few sizes of prefill and of packet, and start-up captures them all."""
+    """The catalogue has a few sizes of prefill, context and packet, and start-up captures them all."""
     for name, case in listed.items():
         if not (isinstance(case, partial) and name.endswith((" x1", f" x{QUESTION_ROWS}"))):
             continue
@@ -93,6 +93,8 @@ def _at_other_sizes(listed: dict[str, Case]) -> Iterator[tuple[str, Case]]:
             # With nothing cached, torch's float32 attention would hold every score in memory.
             for rows in sizes.PROMPT_SIZES:
                 yield f"{name} at {rows}", partial(case, spans=[(16, rows)], eager=rows > sizes.GRAPH_ROWS)
+        elif "cached" in case.keywords:  # long enough to be split
+            yield f"{name} at 1024", partial(case, cached=[1024])
         elif "done" in case.keywords:
             for total in sizes.batch_sizes(sizes.VOCODE_FRAMES):
                 frames = min(total, sizes.PACKET_FRAMES)
@@ -102,11 +104,16 @@ def _at_other_sizes(listed: dict[str, Case]) -> Iterator[tuple[str, Case]]:
 def _takes_any_values(call: Rehearsed) -> bool:
     """Matrix products do. Page tables, positions and the like must agree with each other, so they need a recipe."""
     leaves = tree_leaves((call.arguments, call.keywords))
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not _is_counter(leaf)]
     plain = all(isinstance(leaf, Tensor | Packed | str | int | float | None) for leaf in leaves)
     weighted = any(_is_weight(leaf) and len(leaf.shape) > 1 for leaf in leaves)
     matrices = all(tensor.is_floating_point() and tensor.ndim <= 3 for tensor in tensors)
     return bool(call.offers) and plain and weighted and matrices
+
+
+def _is_counter(leaf: Any) -> bool:
+    """The model's own integers, which its kernels find at zero and leave so."""
+    return isinstance(leaf, Tensor) and not (leaf.is_inference() or leaf.is_floating_point())
 
 
 def _is_weight(leaf: Any) -> bool:
@@ -117,6 +124,8 @@ def _redrawn(call: Rehearsed, make: Inputs) -> Call:
     """The same call, with the same shapes, strides and formats, on random values."""
 
     def draw(leaf: Any) -> Any:
+        if _is_counter(leaf):
+            return torch.zeros_like(leaf, device=make.device)
         if _is_weight(leaf):
             return _weight_like(leaf, make) if len(leaf.shape) > 1 else make.values(*leaf.shape, spread=0.2, mean=1)
         if not isinstance(leaf, Tensor):

@@ -39,7 +39,7 @@ def shortlist(offered: list[LaunchConfig]) -> list[LaunchConfig]:
 
     def distance(config: LaunchConfig) -> float:
         sizes = ("m", "n", "k", "warps", "stages")
-        return sum(abs(math.log2(getattr(config, size) / getattr(default, size))) for size in sizes)
+        return sum(abs(math.log1p(getattr(config, size)) - math.log1p(getattr(default, size))) for size in sizes)
 
     ours = [config for config in others if not config.library]
     nearest = ours if default.library else sorted(ours, key=distance)
@@ -61,7 +61,8 @@ class Choices:
     def __post_init__(self) -> None:
         gpu, offers = hardware.device_info(self.device), self.selection.offers
         self._wrong: set[tuple[str, LaunchConfig]] = set()
-        self._untimed = {key for key, offered in offers.items() if not tuning.winner(gpu, key, offered)}
+        # What a prefetch gains shows in the next call, which only the full search times along with it.
+        self._untimed = {key for key in offers if "prefetch" not in key and not tuning.winner(gpu, key, offers[key])}
         self.chosen = {key: tuning.winner(gpu, key, offered) or offered[0] for key, offered in offers.items()}
 
     def settle(self) -> None:

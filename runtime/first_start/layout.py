@@ -21,7 +21,7 @@ _MOST_ROWS = 4096
 _PLAIN_BOUND, _PACKED_BOUND = 0.01, 0.5
 
 
-def check_layout(weights: Weights, checkpoint: Checkpoint, stored: dict[str, Stored], adapter: Adapter | None) -> int:
+def check_layout(adapter: Adapter | None, weights: Weights, checkpoint: Checkpoint, stored: dict[str, Stored]) -> int:
     """The first and last of each family, such as every layer's and expert's `up_proj`. Returns how many that is."""
     families: dict[str, list[str]] = {}
     for name in stored:

@@ -27,6 +27,7 @@ from runtime.first_start.rehearsal import Blueprint
 from runtime.kernels import hardware
 from runtime.kernels.ops import Ops, TritonOps
 from runtime.kernels.persistent_mtp import MOST_STREAMS
+from runtime.loading.adapter import Adapter
 from runtime.loading.source import ModelSource, Startup
 from runtime.models.model import Model
 
@@ -76,7 +77,7 @@ def load(
         if first or not (checking or compiled.exists()):
             start.compile(saved or Outcome(), checks=checking)
         try:
-            after_fill = partial(start.check_layout, source) if checking else None
+            after_fill = partial(start.check_layout, source.adapter) if checking else None
             model = source.load(device, dtype, ops, startup, after_fill)
             if checking and not first:
                 record.lock(wait=True)
@@ -141,8 +142,8 @@ class _Start:
             self._startup.finished("compilation")
         return self._compiled
 
-    def check_layout(self, source: ModelSource, *loaded: Any) -> None:
-        self.outcome.findings["weights compared with their files"] = layout.check_layout(*loaded, source.adapter)
+    def check_layout(self, adapter: Adapter | None, *loaded: Any) -> None:
+        self.outcome.findings["weights compared with their files"] = layout.check_layout(adapter, *loaded)
 
     def prove(self, model: Model) -> Outcome:
         selection = cases.select(self.blueprint, self.gpu)
