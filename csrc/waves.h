@@ -1,6 +1,6 @@
 // Keeps a crowd of speaking requests in step.
 //
-// A Thinker pass over 16 rows already reads most of the experts, so it costs nearly as much as one over 64. Left alone,
+// A Thinker pass over 20 rows already reads most of the experts, so one over 64 costs little more. Left alone,
 // requests drift apart, and a quarter of them want text at any time. So a crowd alternates: the Talker runs until most
 // requests want text, and then the Thinker runs until those have all of theirs. Deadlines still come first.
 #pragma once
