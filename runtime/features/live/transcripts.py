@@ -40,7 +40,8 @@ class Transcripts:
         if answer:
             answer.opened.wait()
         prompt = transcription_prompt(settings.language, None, None)
-        job = Transcriber(self._engine, self._tokenizer, prompt, Options(), settings.inputs)
+        options = Options(cache_salt=settings.options.given.get("cache_salt"))
+        job = Transcriber(self._engine, self._tokenizer, prompt, options, settings.inputs)
         try:
             self._check_open()
             transcript = job.run(turn.samples, _SEGMENT_SECONDS, progress=False, on_segment=self._check_open)
