@@ -29,7 +29,8 @@ class PagedKVCache:
 
     def by_page(self) -> torch.Tensor:
         """A view of [layers x 2, pages, the rest]."""
-        return self.layers.flatten(0, 1).unflatten(1, (-1, PAGE_SIZE)).flatten(2)
+        layers, _, kv_slots, *_ = self.layers.shape
+        return self.layers.view(2 * layers, kv_slots // PAGE_SIZE, -1)
 
     def decode_batch(self, buffers: StepBuffers, rows: int) -> tuple[DecodeBatch, Rotation]:
         """Enters each decode row's page in the table, and describes the rows for attention."""

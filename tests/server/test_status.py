@@ -23,3 +23,7 @@ def test_metrics_follow_a_spoken_reply(server):
     tokens = usage["total_tokens"] + usage["prompt_tokens_details"]["cached_tokens"]
     assert list(map(server.metric, names)) - before == pytest.approx([1, 1, 1, 1, 1, 0.4, tokens], abs=0.03)
     assert server.metric("omni_cache_pages", model="thinker", state="cached") > 0
+    hits = server.metric("omni_cache_hit_tokens_total", tier="device")
+    server.http.post(CHAT, json={"messages": user("A" * 100)} | lengths(3, 5))
+    assert server.metric("omni_cache_hit_tokens_total", tier="device") == hits + 96
+    assert server.metric("omni_cache_hit_tokens_total", tier="host") == 0
