@@ -85,7 +85,7 @@ class Batcher {
   std::optional<Step> prompt_work(bool quick) const {
     std::vector<Request*> queue;
     for (Request& r : request_pool_.requests) {
-      if (r.prefilling() && r.quick == quick) queue.push_back(&r);
+      if (r.prefilling() && r.quick == quick && !r.awaits_steering()) queue.push_back(&r);
     }
     if (queue.empty()) return std::nullopt;
     auto place = [](const Request* r) { return std::pair(r->rank(), r->prefill_due); };
@@ -161,7 +161,9 @@ class Batcher {
     Row row{&r, {}, {}};
     row.fields[kSlot] = r.slot;
     row.fields[kKey] = sampling_key(r.spec.seed, talker, number);
-    row.fields[kMayEnd] = number >= (talker ? r.spec.talker : r.spec.thinker).min_tokens;
+    if (!talker && r.spec.steering) row.mask = r.spec.steering->mask;
+    // A mask may allow nothing but the end, so it overrules the least length.
+    row.fields[kMayEnd] = !row.mask.empty() || number >= (talker ? r.spec.talker : r.spec.thinker).min_tokens;
     return row;
   }
 

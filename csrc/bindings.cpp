@@ -45,6 +45,13 @@ void set_keys(SequenceSpec& sequence_spec, const py::bytes& joined) {
   std::copy_n(bytes.data(), sequence_spec.keys.size() * sizeof(PageKey), reinterpret_cast<char*>(sequence_spec.keys.data()));
 }
 
+Steering make_steering(const py::bytes& mask, std::optional<int32_t> until) {
+  const std::string_view bytes = mask;
+  Steering steering{std::vector<int32_t>((bytes.size() + 3) / 4), until};
+  std::copy(bytes.begin(), bytes.end(), reinterpret_cast<char*>(steering.mask.data()));
+  return steering;
+}
+
 }  // namespace
 
 // clang-format off
@@ -57,7 +64,7 @@ PYBIND11_MODULE(_core, m) {
   py::enum_<PlanField>(m, "PlanField")
       .value("SLOT", kSlot).value("INDEX", kIndex).value("POSITION", kPosition).value("TABLE_ENTRY", kTableEntry)
       .value("PAGE", kPage).value("KEY", kKey).value("MAY_END", kMayEnd).value("TEXT", kText).value("COUNT", kCount)
-      .value("PARITY", kParity).value("END", kFields);
+      .value("PARITY", kParity).value("MASK", kMask).value("END", kFields);
   py::enum_<StepKind>(m, "StepKind")
       .value("THINK", StepKind::Think).value("TALK", StepKind::Talk).value("VOCODE", StepKind::Vocode)
       .value("ENCODE", StepKind::Encode).value("STAGE", StepKind::Stage).value("SCORE", StepKind::Score);
@@ -76,17 +83,19 @@ PYBIND11_MODULE(_core, m) {
       .WRITE(EngineLimits, thinker_pages).WRITE(EngineLimits, talker_pages).WRITE(EngineLimits, lone_chunk).WRITE(EngineLimits, shared_chunk)
       .WRITE(EngineLimits, packet_frames).WRITE(EngineLimits, vocode_frames).WRITE(EngineLimits, codebooks).WRITE(EngineLimits, frame_samples)
       .WRITE(EngineLimits, trimmed_samples).WRITE(EngineLimits, sample_rate).WRITE(EngineLimits, codec_end).WRITE(EngineLimits, text_end)
-      .WRITE(EngineLimits, text_pad).def_property_readonly("columns", &EngineLimits::columns)
+      .WRITE(EngineLimits, text_pad).WRITE(EngineLimits, mask_words).def_property_readonly("columns", &EngineLimits::columns)
       .def_property_readonly("plan_words", &EngineLimits::plan_words)
       .def_property_readonly("result_words", &EngineLimits::result_words);
   record<SequenceSpec>(m, "SequenceSpec")
       .WRITE(SequenceSpec, prompt_rows).def_property("keys", nullptr, &set_keys).WRITE(SequenceSpec, first_position)
       .WRITE(SequenceSpec, second_position).WRITE(SequenceSpec, min_tokens).WRITE(SequenceSpec, max_tokens);
+  py::class_<Steering>(m, "Steering")
+      .def(py::init(&make_steering), py::kw_only(), py::arg("mask") = py::bytes(), py::arg("until") = py::none());
   record<RequestSpec>(m, "RequestSpec")
       .WRITE(RequestSpec, id).WRITE(RequestSpec, seed).WRITE(RequestSpec, thinker).WRITE(RequestSpec, talker).WRITE(RequestSpec, media_begin)
       .WRITE(RequestSpec, media_end).WRITE(RequestSpec, end_tokens).WRITE(RequestSpec, feed).WRITE(RequestSpec, scored)
       .WRITE(RequestSpec, priority).WRITE(RequestSpec, capped).WRITE(RequestSpec, held).WRITE(RequestSpec, encode_only)
-      .WRITE(RequestSpec, through_tokens).WRITE(RequestSpec, through_until).WRITE(RequestSpec, timeout);
+      .WRITE(RequestSpec, through_tokens).WRITE(RequestSpec, through_until).WRITE(RequestSpec, steering).WRITE(RequestSpec, timeout);
   record<StepShape>(m, "StepShape")
       .WRITE(StepShape, kind).WRITE(StepShape, rows).WRITE(StepShape, thinker_rows).WRITE(StepShape, talker_rows).WRITE(StepShape, frames)
       .def("__eq__", [](const StepShape& self, const StepShape& other) { return self.key() == other.key(); }, py::is_operator())
@@ -139,6 +148,7 @@ PYBIND11_MODULE(_core, m) {
   py::class_<StepLoop>(m, "StepLoop")
       .def(py::init<EngineLimits>()).def("submit", &StepLoop::submit).def("cancel", &StepLoop::cancel)
       .def("release", &StepLoop::release).def("stop_text", &StepLoop::stop_text).def("say", &StepLoop::say).def("stats", &StepLoop::stats)
+      .def("steer", &StepLoop::steer)
       .def("await_host_work", &StepLoop::await_host_work, WithoutGil()).def("host_done", &StepLoop::host_done)
       .def("copy_pages", &StepLoop::copy_pages, WithoutGil()).def("await_host_shortage", &StepLoop::await_host_shortage, WithoutGil())
       .def("add_host_pages", &StepLoop::add_host_pages)

@@ -22,6 +22,9 @@ constexpr int kHostBufferCount = kDepth + 1;
 
 constexpr int kHostPagesAhead = 256;
 
+// For which a busy device's next step is kept back, so that a steered row can join it. Every step takes longer.
+constexpr double kLingerSeconds = 0.0003;
+
 inline double clock_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -34,10 +37,11 @@ struct HostWork {
 
 class StepLoop {
  public:
-  explicit StepLoop(const EngineLimits& limits) : scheduler_(limits) {}
+  explicit StepLoop(const EngineLimits& limits) : mask_words_(limits.mask_words), scheduler_(limits) {}
 
   // Null if the queue is full. After `stop`, the request ends at once.
   std::shared_ptr<OutputQueue> submit(RequestSpec spec) {
+    if (spec.steering) check(*spec.steering);
     auto output = std::make_shared<OutputQueue>();
     bool accepted = false;
     change([&] {
@@ -58,6 +62,10 @@ class StepLoop {
   }
   void say(uint64_t id, const std::vector<int32_t>& tokens, bool close) {
     with(id, [&](Request& r) { scheduler_.say(r, tokens, close); });
+  }
+  void steer(uint64_t id, Steering steering) {
+    check(steering);
+    with(id, [&](Request& r) { scheduler_.steer(r, std::move(steering)); });
   }
 
   EngineStats stats() {
@@ -130,7 +138,9 @@ class StepLoop {
     std::unique_lock lock(mutex_);
     while (!stopped_) {
       changed_ = false;
-      std::optional<Step> step = schedule(in_flight.size() < kDepth);
+      const bool lingers = !in_flight.empty() && scheduler_.any_lapsed_since(clock_seconds() - kLingerSeconds);
+      const double linger_until = clock_seconds() + kLingerSeconds;
+      std::optional<Step> step = schedule(in_flight.size() < kDepth && !lingers);
       if (!step && in_flight.empty()) {
         sleep_until_changed(lock);
         continue;
@@ -145,7 +155,8 @@ class StepLoop {
       // With nothing to launch it spins: a sleeping thread wakes too late for a step of a millisecond or two.
       const InFlight& oldest = in_flight.front();
       bool finished = false;
-      while (!(finished = executor.finished(oldest.buffers)) && !step && !changed_) std::this_thread::yield();
+      auto worth_scheduling = [&] { return step || changed_ || (lingers && clock_seconds() > linger_until); };
+      while (!(finished = executor.finished(oldest.buffers)) && !worth_scheduling()) std::this_thread::yield();
       lock.lock();
 
       if (finished) {
@@ -161,6 +172,11 @@ class StepLoop {
     StepShape shape;  // as launched, with its padding
     size_t buffers;
   };
+
+  void check(const Steering& steering) const {
+    if (!steering.mask.empty() && steering.mask.size() != mask_words_)
+      throw std::invalid_argument("a mask must have a bit for each id, in whole words");
+  }
 
   // The next step for the device, if there is one. Steps for the host worker are handed to it on the way.
   std::optional<Step> schedule(bool device_has_room) {
@@ -212,6 +228,7 @@ class StepLoop {
     });
   }
 
+  const size_t mask_words_;
   std::mutex mutex_;  // guards all below; never held during a driver call or a callback
   std::condition_variable loop_wake_, worker_wake_, copier_wake_, pinner_wake_;
   std::atomic<bool> changed_ = false;

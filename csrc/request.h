@@ -37,6 +37,12 @@ enum class TextFeed {
   Host,          // it speaks what `say` brings
 };
 
+// How the host steers a request's text. Each one lapses, and the Thinker then draws nothing until the next has come.
+struct Steering {
+  std::vector<int32_t> mask;     // a bit for each id that may be drawn; empty allows all
+  std::optional<int32_t> until;  // it lapses once this token is drawn; without one, after a single token
+};
+
 // What `submit` is asked for. Python builds it, and it names no tensor: the core sees only counts, ids and keys.
 struct RequestSpec {
   uint64_t id = 0;
@@ -47,6 +53,7 @@ struct RequestSpec {
   TextFeed feed = TextFeed::Through;
   int through_tokens = std::numeric_limits<int>::max();  // a text that runs on past this many is fed by the host
   std::optional<int32_t> through_until;                  // and so is a text from this token on
+  std::optional<Steering> steering;                      // the one in force; `steer` brings the next
   Priority priority = Priority::Realtime;
   bool scored = false;       // report log-probabilities
   bool capped = true;        // speech is cut off at a length tied to the text's
@@ -90,6 +97,9 @@ struct Request {
   bool quick = false;      // its prefill counts as work toward a first packet
   double prefill_due = 0;  // prompts are served in order of this
 
+  std::optional<double> lapsed_at;  // set while it waits for its next Steering
+  int stale_tokens = 0;             // on their way from steps that were launched ahead of a lapse
+
   std::vector<int32_t> tokens;
   std::vector<int32_t> text;  // for the Talker
   bool text_closed = false;
@@ -112,10 +122,15 @@ struct Request {
   bool speaking() const { return !aborted && (!talker.ended || vocoded < frames); }
   int next_frame() const { return talker.filled - spec.talker.prompt_rows; }
 
+  int drawn() const { return thinker.filled - spec.thinker.prompt_rows + 1; }  // tokens on their way included
+  int tokens_on_their_way() const { return drawn() - static_cast<int>(tokens.size()); }
+  bool lockstep() const { return spec.steering && !spec.steering->until; }
+  bool awaits_steering() const { return lapsed_at && !thinker.ended; }
+
   bool can_think() const {
-    int drawn = thinker.filled - spec.thinker.prompt_rows + 1;
-    return running() && !thinker.ended && !thinker.prefilling() && drawn < spec.thinker.max_tokens &&
-           !(spec.held && drawn >= kHeldTokens);
+    if (awaits_steering() || (lockstep() && tokens_on_their_way() > 0)) return false;
+    return running() && !thinker.ended && !thinker.prefilling() && drawn() < spec.thinker.max_tokens &&
+           !(spec.held && drawn() >= kHeldTokens);
   }
 
   bool has_text() const { return next_frame() < static_cast<int>(text.size()) || text_closed; }

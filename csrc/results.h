@@ -29,8 +29,24 @@ inline void end_text(Request& r, Ending ending) {
   r.output->post([](OutputBatch& outputs) { outputs.text_ended = true; });
 }
 
+// Steps that were launched ahead have drawn with the wrong Steering. Their tokens are dropped, and the last good one is
+// prefilled, as after a preemption, which also sets the slot up again without them.
+inline void lapse(Request& r, double now) {
+  r.lapsed_at = now;
+  r.stale_tokens = r.tokens_on_their_way();
+  if (r.stale_tokens == 0) return;
+  r.thinker.filled -= r.stale_tokens;
+  r.thinker.prefill_end = r.thinker.filled + 1;
+  r.thinker.opened = false;
+  r.quick = r.hurried();
+}
+
 inline void take_token(Request& r, const int32_t* result, double now) {
   if (r.thinker.ended) return;  // a step that was launched ahead
+  if (r.stale_tokens > 0) {
+    --r.stale_tokens;
+    return;
+  }
   const int32_t token = result[0];
   r.tokens.push_back(token);
   r.timestamps.last_token = now;
@@ -46,7 +62,8 @@ inline void take_token(Request& r, const int32_t* result, double now) {
     outputs.tokens.push_back(token);
     if (r.spec.scored) outputs.scores.emplace_back(result, result + kThinkWords);
   });
-  if (stops || last) end_text(r, stops ? Ending::Stop : Ending::Length);
+  if (stops || last) return end_text(r, stops ? Ending::Stop : Ending::Length);
+  if (r.spec.steering && r.spec.steering->until.value_or(token) == token) lapse(r, now);
 }
 
 inline void take_frame(Request& r, const int32_t* codes, const EngineLimits& limits, double now) {

@@ -68,6 +68,17 @@ class Scheduler {
     apply_speech_limits(r);
   }
 
+  void steer(Request& r, Steering steering) {
+    if (r.thinker.ended) return;
+    if (!r.lapsed_at) throw std::logic_error("the request's steering has not lapsed");
+    r.spec.steering = std::move(steering);
+    r.lapsed_at.reset();
+  }
+
+  bool any_lapsed_since(double time) const {
+    return any([&](auto& r) { return r.awaits_steering() && *r.lapsed_at > time; });
+  }
+
   void release(Request& r, double now) {
     if (std::exchange(r.spec.held, false) && r.timestamps.first_audio) r.playback.add(r.held_seconds, now);
   }
@@ -92,6 +103,7 @@ class Scheduler {
   static constexpr double kComfort = 0.4;      // audio in hand that counts as little
   static constexpr double kPatience = 0.5;     // the longest that tiers 2 and 3 may keep tier 4 out
   static constexpr double kHostGrace = 0.002;  // for which the device is kept clear for the worker's quick work
+  static constexpr double kSteerGrace = 0.003;  // for which steered rows wait for one another's host
   static constexpr double kUnknownPrompt = 0.03, kUnknownStep = 0.003;
 
   // Seconds that a kind of step has taken lately. Deadlines go by the high guess, as too low a one costs a gap.
@@ -120,6 +132,14 @@ class Scheduler {
     return std::any_of(request_pool.requests.begin(), request_pool.requests.end(), test);
   }
 
+  // The host steers rows one by one. A pass that would hold only such rows waits for the rest, or each would get its own.
+  std::optional<Step> think(double now) {
+    auto on_device = [](auto& r) { return r.lockstep() && !r.thinker.ended && r.tokens_on_their_way() > 0; };
+    const bool more_soon = any(on_device) || any_lapsed_since(now - kSteerGrace);
+    if (more_soon && !any([](auto& r) { return r.can_think() && !r.lockstep(); })) return std::nullopt;
+    return batcher_.think(now);
+  }
+
   // Packets start at one frame and double while they are no longer than the audio in hand.
   int frames_due(const Request& r, bool at_once, double now) const {
     int size = r.hurried() ? 1 : limits_.packet_frames;
@@ -142,10 +162,9 @@ class Scheduler {
     auto wants = [&](const Request& r) { return needy(r) && !(at_once && r.next_frame() > r.frames); };
     // Text first: a stream that waits for it would be left out of the others' frame, and need one of its own.
     auto starved = [&](auto& r) {
-      const bool token_on_its_way = r.thinker.filled - r.spec.thinker.prompt_rows >= static_cast<int>(r.tokens.size());
-      return wants(r) && !r.talker.ended && !r.has_text() && r.can_think() && !token_on_its_way;
+      return wants(r) && !r.talker.ended && !r.has_text() && r.can_think() && r.tokens_on_their_way() <= 0;
     };
-    if (need != Need::Ahead && any(starved)) step = batcher_.think(now);
+    if (need != Need::Ahead && any(starved)) step = think(now);
     if (!step && any([&](auto& r) { return wants(r) && r.can_talk(); })) step = batcher_.talk(now);
     return step;
   }
@@ -230,9 +249,9 @@ class Scheduler {
     for (Share share : order) {
       std::optional<Step> step;
       if (share == kTextShare && text_waits) step = speak_ahead();
-      if (share == kTextShare && !step) step = batcher_.think(now);
+      if (share == kTextShare && !step) step = think(now);
       if (share == kLongShare && slow) step = start(std::move(*slow), now);
-      if (share == kAheadShare && waves_.turn() == Waves::Turn::Text) step = batcher_.think(now);
+      if (share == kAheadShare && waves_.turn() == Waves::Turn::Text) step = think(now);
       if (share == kAheadShare && !step) step = speak_ahead();
       if (!step) continue;
       // A share that had nothing to do saves up no credit.

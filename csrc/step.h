@@ -11,9 +11,9 @@ namespace omni {
 // Encode and Stage are done by the host worker, in Python. Stage uploads the inputs of the prefill that follows it.
 enum class StepKind { Think, Talk, Vocode, Encode, Stage, Score };
 
-// A plan is int32 [kFields, columns], then a Vocode step's codes. The first kMaxChunks columns are for the samples
-// that end a prompt; decode rows follow.
-enum PlanField { kSlot, kIndex, kPosition, kTableEntry, kPage, kKey, kMayEnd, kText, kCount, kParity, kFields };
+// A plan is int32 [kFields, columns], then a Vocode step's codes or a Think step's masks. The first kMaxChunks columns
+// are for the samples that end a prompt; decode rows follow. kMask counts the masks from 1, and 0 is none.
+enum PlanField { kSlot, kIndex, kPosition, kTableEntry, kPage, kKey, kMayEnd, kText, kCount, kParity, kMask, kFields };
 constexpr int kMaxChunks = 12;
 
 // A Think result row is the token, its log-probability, and the ids and log-probabilities of the likeliest.
@@ -30,11 +30,12 @@ struct EngineLimits {
   int lone_chunk = 0, shared_chunk = 0;      // prompt rows in a pass, for a request alone and among others
   int packet_frames = 1, vocode_frames = 1;  // in one packet, and in one pass over all streams
   int codebooks = 0, frame_samples = 0, trimmed_samples = 0, sample_rate = 1;
+  int mask_words = 0;
   int32_t codec_end = 0, text_end = 0, text_pad = 0;
 
   double frame_seconds() const { return static_cast<double>(frame_samples) / sample_rate; }
   int columns() const { return kMaxChunks + (slots + 3) / 4 * 4; }
-  int plan_words() const { return kFields * columns() + vocode_frames * codebooks; }
+  int plan_words() const { return kFields * columns() + std::max(vocode_frames * codebooks, slots * mask_words); }
   int result_words() const {
     return std::max({columns() * kThinkWords, columns() * codebooks, vocode_frames * frame_samples});
   }
@@ -45,6 +46,7 @@ struct Row {
   Request* request = nullptr;  // null for a chunk that does not end its prompt
   std::array<int32_t, kFields> fields{};
   std::vector<int32_t> codes;
+  std::vector<int32_t> mask = {};
 };
 
 // Consecutive prompt rows of one request, with all that the host worker needs to stage them.
@@ -87,15 +89,20 @@ struct Step {
 // Fills `plan` for a captured step of `shape`, and returns the words used. Padding rows get the spare slot and page.
 inline int write_plan(const Step& step, const StepShape& shape, const EngineLimits& limits, int32_t* plan) {
   const int columns = limits.columns(), row_codes = shape.frames * limits.codebooks;
-  const int words = kFields * columns + shape.rows * row_codes;
+  int words = kFields * columns + shape.rows * row_codes;
   std::fill_n(plan, words, 0);
   std::fill_n(plan + kSlot * columns, columns, limits.slots);
   std::fill_n(plan + kTableEntry * columns, columns, limits.slots * limits.table_width);
+  int masks = 0;
   auto write = [&](const std::vector<Row>& rows, int first_column) {
     for (size_t i = 0; i < rows.size(); ++i) {
       if (!rows[i].request) continue;
       for (int field = 0; field < kFields; ++field) plan[field * columns + first_column + i] = rows[i].fields[field];
       std::copy(rows[i].codes.begin(), rows[i].codes.end(), plan + kFields * columns + i * row_codes);
+      if (rows[i].mask.empty()) continue;
+      plan[kMask * columns + first_column + i] = ++masks;
+      std::copy(rows[i].mask.begin(), rows[i].mask.end(), plan + words);
+      words += limits.mask_words;
     }
   };
   write(step.first_samples, 0);

@@ -47,6 +47,8 @@ class SamplingBatch(NamedTuple):
     slots: Tensor  # int32 [rows]
     keys: Tensor  # int32 [rows]: a hash of the request's seed and the sample's number
     may_end: Tensor  # int32 [rows]: 0 bars the ids marked ENDING
+    masks: Tensor | None = None  # int32 [any, vocab / 32]: a bit for each id that may be drawn, lowest first
+    mask_numbers: Tensor | None = None  # int32 [rows]: each row's mask, counted from 1; 0 is none
 
     @property
     def pointers(self) -> dict[str, Tensor | None]:
@@ -106,6 +108,10 @@ def reference(
         )
         barring = torch.where(batch.may_end[:, None] == 0, BARRED | ENDING, BARRED)
         scores.masked_fill_(marks & barring != 0, float("-inf"))
+    if batch.masks is not None and batch.mask_numbers is not None and batch.mask_numbers.any():
+        words = batch.masks.index_select(0, (batch.mask_numbers - 1).clamp(min=0))
+        bits = (words[:, :, None] >> torch.arange(32, device=words.device) & 1).flatten(1)[:, : scores.shape[1]]
+        scores = scores.masked_fill((bits == 0) & (batch.mask_numbers[:, None] > 0), float("-inf"))
     on_host = params.numpy(force=True)
     if on_host[:, 0].any():
         keys = batch.keys.numpy(force=True).view(np.uint32) + np.uint32(salt * 0x3C6EF372 % 2**32)
@@ -125,7 +131,10 @@ def _mixed(bits):
 
 
 @triton.jit
-def _score(logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, salt, row, ids, VOCAB: tl.constexpr):
+def _score(
+    logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, masks_ptr, mask_numbers_ptr, salt, row, ids,
+    VOCAB: tl.constexpr,
+):  # fmt: skip
     """Scores of `ids`, without and with their noise."""
     slot = tl.load(slots_ptr + row)
     row_params_ptr = params_ptr + slot * _FIELDS
@@ -138,6 +147,11 @@ def _score(logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, 
         scores = tl.where(
             mark & tl.where(tl.load(may_end_ptr + row) == 0, _BARRED | _ENDING, _BARRED) != 0, float("-inf"), scores
         )
+    if masks_ptr is not None:
+        number = tl.load(mask_numbers_ptr + row)
+        word_ptrs = masks_ptr + (number - 1) * tl.cdiv(VOCAB, 32) + ids // 32
+        words = tl.load(word_ptrs, mask=(number > 0) & (ids < VOCAB), other=-1)
+        scores = tl.where(words >> ids % 32 & 1 != 0, scores, float("-inf"))
     temperature = tl.load(row_params_ptr)
     scores /= tl.where(temperature > 0, temperature, 1.0)
     # Anything that is not a number loses, so that the winner is always a valid id.
@@ -149,13 +163,17 @@ def _score(logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, 
 
 @triton.jit(do_not_specialize=["salt"])
 def score_kernel(
-    logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, salt, scored_ptr, peaks_ptr, bests_ptr,
-    leaders_ptr, VOCAB: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, masks_ptr, mask_numbers_ptr, salt, scored_ptr,
+    peaks_ptr, bests_ptr, leaders_ptr, VOCAB: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
     row, block = tl.program_id(0), tl.program_id(1)
     ids = block * BLOCK + tl.arange(0, BLOCK)
     await_inputs(CHAINED)
-    scores, noisy = _score(logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, salt, row, ids, VOCAB)
+    scores, noisy = _score(
+        logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, masks_ptr, mask_numbers_ptr, salt, row,
+        ids, VOCAB,
+    )  # fmt: skip
     tl.store(scored_ptr + 2 * row * BLOCKS * BLOCK + ids, scores)
     tl.store(scored_ptr + (2 * row + 1) * BLOCKS * BLOCK + ids, noisy)
     best, leader = tl.max(noisy, 0, return_indices=True)
@@ -244,8 +262,8 @@ def _search_large(scored_ptr, peaks_ptr, shortlist_ptr, top_k, top_p, min_p, BLO
 
 @triton.jit(do_not_specialize=["salt", "out_stride"], do_not_specialize_on_alignment=["out_ptr"])
 def sample_kernel(
-    logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, salt, scored_ptr, peaks_ptr, bests_ptr,
-    leaders_ptr, shortlist_ptr, out_ptr, out_stride, table_ptr, embedded_ptr, VOCAB: tl.constexpr,
+    logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, masks_ptr, mask_numbers_ptr, salt, scored_ptr,
+    peaks_ptr, bests_ptr, leaders_ptr, shortlist_ptr, out_ptr, out_stride, table_ptr, embedded_ptr, VOCAB: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
@@ -257,8 +275,9 @@ def sample_kernel(
     truncated = (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0))
     if BLOCKS == 1:
         scores, noisy = _score(
-            logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, salt, row, tl.arange(0, BLOCK), VOCAB
-        )
+            logits_ptr, params_ptr, marks_ptr, slots_ptr, keys_ptr, may_end_ptr, masks_ptr, mask_numbers_ptr, salt, row,
+            tl.arange(0, BLOCK), VOCAB,
+        )  # fmt: skip
         if truncated:
             token = _search(scores, noisy, tl.max(scores), top_k, top_p, min_p, 1, BLOCK)
         else:

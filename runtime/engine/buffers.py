@@ -15,6 +15,7 @@ class StepBuffers:
         self.plan = torch.zeros(limits.plan_words, dtype=torch.int32, device=device)
         self.results = torch.zeros(limits.result_words, dtype=torch.int32, device=device)
         fields, self.codes = self.plan.tensor_split([int(PlanField.END) * limits.columns])
+        self.masks = self.codes[: limits.slots * limits.mask_words].view(limits.slots, limits.mask_words)
         self._fields = fields.view(-1, limits.columns).unbind()
 
     def column(self, field: PlanField, rows: int, *, with_chunks: bool = False) -> Tensor:

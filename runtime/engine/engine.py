@@ -132,6 +132,7 @@ class Engine:
             spec.thinker = self._sequence("prompt", request.thinker, text.min_tokens, text.max_tokens, rowless=1)
             spec.end_tokens = text.end_tokens
             spec.scored = text.scored
+            spec.steering = text.steering
         if speech and config.speech:
             if prompt.reply_header is None:
                 raise InputError("speech needs a prompt that ends where the assistant's turn begins")

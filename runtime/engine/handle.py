@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime._core import Ending, OutputBatch, OutputQueue, RequestSummary, StepLoop
+from runtime._core import Ending, OutputBatch, OutputQueue, RequestSummary, Steering, StepLoop
 from runtime.engine.request import Task
 from runtime.errors import EngineError
 
@@ -76,6 +76,10 @@ class RequestHandle:
     def stop_text(self) -> None:
         """End the Thinker's reply where it is. Speech goes on."""
         self.loop.stop_text(self.number)
+
+    def steer(self, steering: Steering) -> None:
+        """Let the Thinker draw again. Call it once for each token at which the last Steering lapsed."""
+        self.loop.steer(self.number, steering)
 
     def say(self, tokens: Sequence[int], *, close: bool = False) -> None:
         """Add to the Talker's text, where the host feeds it."""

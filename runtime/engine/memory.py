@@ -140,6 +140,7 @@ def limits_for(model: Model, capacity: Capacity, cache_tokens: int) -> EngineLim
         shared_chunk=min(lone_chunk, sizes.SHARED_CHUNK),
         packet_frames=sizes.PACKET_FRAMES,
         vocode_frames=min(sizes.VOCODE_FRAMES, sizes.PACKET_FRAMES << (capacity.max_streams - 1).bit_length()),
+        mask_words=-(-model.config.vocab // 32),
         text_end=ids.tts_eos,
         text_pad=ids.tts_pad,
         **(speech or {}),

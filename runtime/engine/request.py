@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from runtime._core import Priority, TextFeed
+from runtime._core import Priority, Steering, TextFeed
 from runtime.kernels.sampling import SamplingParams
 from runtime.prompt import Prompt
 
@@ -19,6 +19,7 @@ class TextTask:
     max_tokens: int  # 0 only fills the caches
     min_tokens: int = 0
     scored: bool = False
+    steering: Steering | None = None  # the first; the reader must answer each lapse with `RequestHandle.steer`
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from runtime._core import MAX_CHUNKS, THINK_WORDS, TOP_SCORES, EngineLimits, PrefillChunk
+from runtime._core import MAX_CHUNKS, THINK_WORDS, TOP_SCORES, EngineLimits, PlanField, PrefillChunk
 from runtime.engine.buffers import StepBuffers
 from runtime.engine.device import Stream
 from runtime.engine.kv_cache import PagedKVCache
@@ -101,6 +101,8 @@ class ThinkerStage:
     def _sample(self, x: Tensor, rows: int, *, with_chunks: bool) -> None:
         used = slice(0 if with_chunks else MAX_CHUNKS, MAX_CHUNKS + rows)
         batch = self.sampler.batch(self.buffers, rows, with_chunks=with_chunks)
+        mask_numbers = self.buffers.column(PlanField.MASK, rows, with_chunks=with_chunks)
+        batch = batch._replace(masks=self.buffers.masks, mask_numbers=mask_numbers)
         tokens = self.buffers.result_rows(MAX_CHUNKS + rows, THINK_WORDS)[used, 0]
         self.ops.sample(self.logits[used].copy_(self.thinker.logits(x)), batch, tokens)
         self.last_tokens[batch.slots] = tokens
