@@ -268,7 +268,7 @@ class Omni:
     def count_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> Usage:
         """What these messages would use, with no model run."""
         chosen, input_options = split_options(options)
-        return self._preparer.count(messages, input_options, tools=chosen.given.get("tools"))
+        return self._preparer.count(messages, input_options, tools=chosen.tools)
 
     def health(self) -> EngineStats:
         """Requests, slots and pages in use. Raises EngineError if the engine has failed or is closed."""
@@ -294,5 +294,6 @@ class Omni:
         self._check_thinker()
         options, input_options = split_options(given)
         options.speech(self.config)  # an unknown voice is refused before any media are decoded
-        prompt, usage = self._preparer.prepare(messages, input_options, tools=options.given.get("tools"))
-        return PreparedRequest(options.task(self.config, prompt), options, usage, self.tokenizer, began)
+        prompt, usage = self._preparer.prepare(messages, input_options, tools=options.tools)
+        request = PreparedRequest(options.task(self.config, prompt), options, usage, self.tokenizer, began)
+        return request.guided(self.config)

@@ -10,6 +10,8 @@ from typing import Any, Unpack
 
 from runtime.engine.request import SpeechTask, Task, TextTask
 from runtime.errors import InputError
+from runtime.inputs.constraint import Constraint, constraint_of
+from runtime.inputs.messages import Tools
 from runtime.inputs.options import InputOptions
 from runtime.kernels.sampling import SamplingParams
 from runtime.keywords import UNLIMITED, ChatOptions, MediaOptions, ReplyOptions, TransformersSampling
@@ -50,6 +52,7 @@ class Options:
     """A reply's options, checked. `given` holds the voice and those that were set, and is never changed."""
 
     given: ReplyOptions
+    constraint: Constraint | None
 
     def __init__(self, **given: Unpack[ReplyOptions]) -> None:
         chosen: Any = {name: value for name, value in given.items() if value is not None}
@@ -57,9 +60,22 @@ class Options:
             if name in chosen:
                 rule.check(name, chosen[name])
         self.given = chosen | {"voice": given.get("voice", "auto")}
+        self.constraint = constraint_of(
+            chosen.get("response_format"),
+            chosen.get("tools"),
+            chosen.get("tool_choice"),
+            several_calls=chosen.get("parallel_tool_calls", True),
+        )
+        if self.constraint and chosen.get("ignore_eos"):
+            raise InputError(f"ignore_eos cannot go with {self.constraint.keyword}, whose JSON ends the reply")
 
     def changed(self, **changes: Unpack[ReplyOptions]) -> Options:
         return Options(**self.given | changes)
+
+    @property
+    def tools(self) -> Tools | None:
+        """Those that the model is shown."""
+        return None if self.given.get("tool_choice") == "none" else self.given.get("tools")
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -73,16 +89,15 @@ class Options:
         text = TextTask(
             sampling, self._end_tokens(config), max_tokens, given.get("min_tokens") or 0, "logprobs" in given
         )
-        # The Talker cannot join a reply that has begun.
-        speech = None if given["voice"] == "auto" and prompt.reply_header is None else self.speech(config)
         seed, timeout = given.get("seed"), given.get("timeout")
         seed = secrets.randbits(64) if seed is None else int(seed) % (1 << 64)
         timeout = math.inf if timeout is None else timeout
-        return Task(prompt, text, speech, seed, timeout=timeout, cache_salt=given.get("cache_salt"))
+        return Task(prompt, text, self.speech(config), seed, timeout=timeout, cache_salt=given.get("cache_salt"))
 
     def speech(self, config: Config) -> SpeechTask | None:
         name = self.given["voice"]
-        if name is None or (name == "auto" and config.speech is None):
+        unspoken_json = self.constraint and self.constraint.answer and "speech_filter" not in self.given
+        if name is None or (name == "auto" and (config.speech is None or unspoken_json)):
             if "speech_filter" in self.given:
                 raise InputError("speech_filter needs a voice, and this reply has none")
             return None

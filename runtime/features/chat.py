@@ -2,7 +2,7 @@
 
 As a rule the core does, and the caller's own thread reads the outputs. With stop strings, tools or a filter the host
 must see the text first, and it takes over where a reply grows long or begins a call. The request then gets a thread to
-read it, so that speech never waits for the caller.
+read it, so that speech never waits for the caller. So does one that the host steers.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ ABSENT_SECONDS = 1.0  # how often a reply checks that its reader is there
 
 def answer(submit: Submit, request: PreparedRequest) -> Events:
     options, spoken = request.options, request.task.speech is not None
-    if options.stops or (spoken and (options.given.get("speech_filter") or _may_call(request))):
+    if request.guide or options.stops or (spoken and (options.given.get("speech_filter") or _may_call(request))):
         return Events(_Attempt(submit, request, direct=False).on_thread([]))
     return Events(_DirectFeed(submit, request) if spoken else OutputProcessor(submit(request.task), request))
 
@@ -46,7 +46,7 @@ def _may_call(request: PreparedRequest) -> bool:
     """Tools may also be described by hand, as in Qwen's cookbook."""
     ids = request.task.prompt.token_ids
     tag = np.array(request.tokenizer.tag(CALL), ids.dtype)
-    return bool(request.options.given.get("tools")) or tag.tobytes() in ids.tobytes()
+    return bool(request.options.tools) or tag.tobytes() in ids.tobytes()
 
 
 class _Attempt:

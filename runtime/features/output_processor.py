@@ -14,9 +14,10 @@ from runtime.engine.handle import RequestHandle, join_packets
 from runtime.engine.request import Task
 from runtime.errors import EngineError
 from runtime.features.events import EventBatch
+from runtime.features.guide import Guide
 from runtime.features.parser import THINK, CallFinder, Parser, Piece, PieceKind
 from runtime.inputs.tokenizer import Tokenizer
-from runtime.models.config import Code2WavConfig
+from runtime.models.config import Code2WavConfig, Config
 from runtime.options import Options
 from runtime.types import (
     AudioChunk,
@@ -56,6 +57,20 @@ class PreparedRequest:
     usage: Usage
     tokenizer: Tokenizer
     began: float
+    guide: Guide | None = None
+
+    @property
+    def prompt_end(self) -> str:
+        """Enough to tell whether the prompt opens or closes the reasoning."""
+        return self.tokenizer.decode(self.task.prompt.token_ids[-16:]).rstrip()
+
+    def guided(self, config: Config) -> PreparedRequest:
+        """With a guide for its constraint, if it has one. This may compile, and the result serves one reply."""
+        task, constraint = self.task, self.options.constraint
+        if constraint is None or task.text is None:
+            return self
+        guide = Guide(constraint, self.tokenizer, config, self.prompt_end, spoken=task.speech is not None)
+        return replace(self, task=replace(task, text=replace(task.text, steering=guide.first)), guide=guide)
 
     def timings(self, handle: RequestHandle, summary: RequestSummary) -> Timings:
         names = "admitted", "encoded", "first_token", "first_frame", "first_audio", "last_token"
@@ -81,9 +96,9 @@ class OutputProcessor:
         self._decoder = request.tokenizer.stream(
             skip_special_tokens=request.options.given.get("skip_special_tokens") is not False
         )
-        opened = request.tokenizer.decode(request.task.prompt.token_ids[-16:]).rstrip().endswith(THINK)
-        self._parser = Parser(request.options.stops, tools=bool(request.options.given.get("tools")), reasoning=opened)
-        self._calls = None if request.options.given.get("tools") else CallFinder()
+        opened = request.prompt_end.endswith(THINK)
+        self._parser = Parser(request.options.stops, tools=bool(request.options.tools), reasoning=opened)
+        self._calls = None if request.options.tools else CallFinder()
         self._text_over = False
         self._logprobs: list[Logprob] = []
         self._logprobs_given = 0
@@ -97,6 +112,8 @@ class OutputProcessor:
 
     def take(self) -> EventBatch:
         outputs = self._handle.output.take()
+        if self._request.guide:
+            self._steer(self._request.guide, outputs.tokens)
         pieces: list[Piece] = []
         for token, scores in itertools.zip_longest(outputs.tokens, outputs.scores):
             if self._text_over:  # the Thinker has run on past a stop string
@@ -118,6 +135,12 @@ class OutputProcessor:
             self.speech_ending = outputs.summary.speech_ending
             batch += self._ending(outputs.summary)
         return batch
+
+    def _steer(self, guide: Guide, tokens: list[int]) -> None:
+        """Before all else, as the Thinker is waiting."""
+        for token in tokens:
+            if token not in self._ends and (steering := guide.after(token)):
+                self._handle.steer(steering)
 
     def _parse(self, tokens: list[int], text: str, *, last: bool) -> list[Piece]:
         pieces = self._parser.push(text, last=last)

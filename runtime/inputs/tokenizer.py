@@ -20,6 +20,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from runtime.errors import InputError
 from runtime.inputs import builtin
+from runtime.inputs.grammars import Grammars
 from runtime.models.config import CheckpointError, Config, Json
 
 # Markup starts with "<". While the template runs, a caller's "<" is this lone surrogate, which valid text never holds.
@@ -74,6 +75,7 @@ class Tokenizer:
         self._find_markup = re.compile("|".join(map(re.escape, sorted(markup, key=len, reverse=True)))).finditer
         self._encode_short = functools.lru_cache(256)(encode_text)  # role names and newlines come again and again
         self._template = _compile(template) if template else None
+        self.grammars = Grammars(encode_text, pieces, markup)
 
     @classmethod
     def from_folder(cls, folder: Path, config: Config) -> Tokenizer:

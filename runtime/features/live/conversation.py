@@ -163,7 +163,7 @@ class Conversation:
         return kept(cut)
 
     def _current_outline(self, last: list[Entry], settings: CallSettings) -> tuple[Ids, list[int]]:
-        tools, turns = settings.options.given.get("tools"), [entry.turn for entry in last]
+        tools, turns = settings.options.tools, [entry.turn for entry in last]
         key = self.version, settings.instructions, settings.inputs, tools, turns
         if self._outlined is None or self._outlined[0] != key:
             self._outlined = key, self._outline(self._entries + last, settings)
@@ -182,7 +182,7 @@ class Conversation:
                 turns.append(turn)
         kinds = [item.shape.kind for item in _items(entries)]
         turns = turns or [{"role": "user", "content": ""}]
-        return self._preparer.outline(turns, kinds, settings.inputs, settings.options.given.get("tools"))
+        return self._preparer.outline(turns, kinds, settings.inputs, settings.options.tools)
 
 
 def _refuse(_: Trimmed) -> None:

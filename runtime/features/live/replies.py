@@ -49,7 +49,7 @@ class Replies:
         room = self._conversation.context(settings) - usage.prompt_tokens
         task = settings.options.task(self._engine.config, prompt)
         task = replace(task, text=task.text and replace(task.text, max_tokens=min(task.text.max_tokens, room)))
-        request = PreparedRequest(task, settings.options, usage, self._tokenizer, began)
+        request = PreparedRequest(task, settings.options, usage, self._tokenizer, began).guided(self._engine.config)
         self.draft = Answer(self._engine, request, settings, pending, self._deliver)
         return self.draft
 
