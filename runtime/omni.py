@@ -22,6 +22,7 @@ from runtime.errors import InputError
 from runtime.features import chat, generate, speak
 from runtime.features.events import Events
 from runtime.features.live.call import Call
+from runtime.features.live.lifetime import delaying_exit
 from runtime.features.output_processor import PreparedRequest
 from runtime.features.transcribe import transcriber
 from runtime.first_start import sequence
@@ -169,7 +170,6 @@ class Omni:
 
     def disable_talker(self) -> None:
         """Free the speech models. The engine starts afresh, so call it while no request is running."""
-        self._engine.check()
         self._check_thinker()
         if self.has_talker:
             model = self._engine.model
@@ -200,7 +200,7 @@ class Omni:
 
     def stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> Events:
         """Text and audio as they are made, and last the Reply."""
-        return chat.answer(self._engine.submit, self._prepare(messages, options))
+        return chat.answer(self._engine.submit, self._prepare(messages, options)).keeping(self)
 
     async def astream(self, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncGenerator[Event, None]:
         """`stream` for an event loop. Media are decoded on another thread, which stops if this task is cancelled."""
@@ -235,7 +235,7 @@ class Omni:
             raise InputError(f"instruction must be a string, not a {type(instruction).__name__}")
         prompt, usage = self._preparer.prepare(instruction, InputOptions())
         request = PreparedRequest(chosen.task(self.config, prompt), chosen, usage, self.tokenizer, began)
-        return speak.speak(self._engine, request, text)
+        return speak.speak(self._engine, request, text).keeping(self)
 
     def transcribe(
         self,
@@ -286,9 +286,11 @@ class Omni:
         self.close()
 
     def _check_thinker(self) -> None:
+        self._engine.check()  # before any media are decoded
         if self.speech_only:
             raise InputError("this model was loaded with speech_only, so it can only speak given text")
 
+    @delaying_exit()
     def _prepare(self, messages: Messages, given: ChatOptions) -> PreparedRequest:
         began = time.monotonic()
         self._check_thinker()

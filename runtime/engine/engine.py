@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 import time
 import weakref
@@ -26,7 +27,7 @@ from runtime._core import (
 )
 from runtime.engine import prefix_cache
 from runtime.engine.device import Graph, Stream
-from runtime.engine.handle import RequestHandle
+from runtime.engine.handle import RequestHandle, check_process
 from runtime.engine.host_cache import HostCache
 from runtime.engine.memory import Capacity, limits_for
 from runtime.engine.profiling import Ranges
@@ -54,6 +55,7 @@ class Engine:
         self.context = min(capacity.max_context, cache_tokens)
         self.slots = capacity.max_streams
         self.failure: BaseException | None = None
+        self._process = os.getpid()
         self._loop = StepLoop(limits)
         self._ranges = Ranges(stream.device)
         self._numbers = itertools.count(1)
@@ -171,6 +173,7 @@ class Engine:
 
     def check(self) -> None:
         """Raises if the engine can take no more requests."""
+        check_process(self._process)
         if self.failure is not None:
             raise EngineError(f"the engine has stopped: {self.failure}") from self.failure
 
@@ -180,6 +183,8 @@ class Engine:
 
     def close(self) -> None:
         """Requests that are still live end with an error. The device's memory is given back."""
+        if os.getpid() != self._process:  # a forked child is exiting, and the engine is its parent's
+            return
         self._stop(EngineError("it was closed"))
         # The garbage collector may call this on one of the engine's own threads, which cannot wait for itself.
         if threading.current_thread() not in self._threads:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import select
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,12 @@ from numpy.typing import NDArray
 from runtime._core import Ending, OutputBatch, OutputQueue, RequestSummary, Steering, StepLoop
 from runtime.engine.request import Task
 from runtime.errors import EngineError
+
+
+def check_process(owner: int) -> None:
+    """A forked child has none of the engine's threads, and so would wait for ever."""
+    if os.getpid() != owner:
+        raise EngineError("a model does not survive a fork: start processes with 'spawn', and load it in each")
 
 
 def until_readable(descriptor: int) -> None:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, Protocol, Self, TypeVar
 
-from runtime.engine.handle import until_readable
+from runtime.engine.handle import check_process, until_readable
 from runtime.errors import EngineError
 from runtime.types import Event, Reply
 
@@ -39,6 +39,7 @@ class EventReader(abc.ABC, Generic[T]):
         self.closed = False
         self._ready: deque[T | BaseException] = deque()
         self._lock = threading.Lock()
+        self._process = os.getpid()
 
     @abc.abstractmethod
     def fileno(self) -> int:
@@ -71,6 +72,7 @@ class EventReader(abc.ABC, Generic[T]):
         return event
 
     def _pop(self) -> T | None:
+        check_process(self._process)
         with self._lock:
             event = self._ready.popleft() if self._ready and not self.closed else None
         if isinstance(event, BaseException):
@@ -125,10 +127,17 @@ class Events(EventReader[Event]):
     def __init__(self, source: EventSource) -> None:
         super().__init__()
         self._source = source
+        self._owner: object = None
         self._cancel = weakref.finalize(self, source.cancel)  # unlike __del__, this keeps the source whole until then
+        self._cancel.atexit = False  # closing the model ends it, and in a forked child it is not ours to end
 
     def fileno(self) -> int:
         return self._source.fileno()
+
+    def keeping(self, owner: object) -> Self:
+        """Keep `owner`, the model, alive until this ends or is closed."""
+        self._owner = owner
+        return self
 
     def reply(self) -> Reply:
         """Wait for the end, passing over the events before it."""
@@ -141,7 +150,9 @@ class Events(EventReader[Event]):
     def close(self) -> None:
         """Any thread may call this; a reader that is waiting then stops."""
         self.closed = True
-        self._cancel()
+        if os.getpid() == self._process:
+            self._cancel()
+        self._owner = None
 
     def __enter__(self) -> Self:
         return self
