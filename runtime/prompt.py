@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from runtime.errors import InputError
+from runtime.models.config import Config
+
 # For each model, the rows that the engine last made page keys from, and those keys.
 Chains = dict[str, tuple[NDArray[np.int32], NDArray[np.int32]]]
 
@@ -42,6 +45,11 @@ class VisualInput:
     grid: tuple[int, int, int]  # t, h, w in patches
     key: bytes
     encoded: EncoderOutput | None = None  # for a single step of the grid
+
+
+def require_vision(config: Config) -> None:
+    if not config.sees:
+        raise InputError("this model was loaded with enable_vision=False, so it takes no images or video")
 
 
 @dataclass(frozen=True, eq=False)

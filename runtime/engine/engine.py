@@ -36,7 +36,7 @@ from runtime.engine.runner import ModelRunner, WorkerRequest
 from runtime.engine.stages.encode import PromptMedia
 from runtime.errors import BusyError, EngineError, InputError
 from runtime.models.model import Model
-from runtime.prompt import VisualInput
+from runtime.prompt import VisualInput, require_vision
 
 
 class Engine:
@@ -145,8 +145,8 @@ class Engine:
             if speech.through_tokens is not None:
                 spec.through_tokens = speech.through_tokens
             spec.capped = speech.capped
-        if not config.sees and any(isinstance(span.medium, VisualInput) for span in prompt.spans):
-            raise InputError("this model was loaded with enable_vision=False, so it takes no images or video")
+        if any(isinstance(span.medium, VisualInput) for span in prompt.spans):
+            require_vision(config)
         if prompt.spans:
             spec.media_begin = prompt.spans[0].rows[0]
             spec.media_end = max(span.rows[-1] for span in prompt.spans) + 1

@@ -21,7 +21,7 @@ from runtime.inputs.messages import Messages, Part, Tools, check_tools, naming, 
 from runtime.inputs.options import InputOptions
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.models.config import Config, Json
-from runtime.prompt import Prompt, VisualInput
+from runtime.prompt import Prompt, VisualInput, require_vision
 from runtime.types import ItemUsage, Usage
 
 __all__ = ["InputOptions", "Messages", "Preparer", "Tools"]
@@ -101,6 +101,8 @@ class Preparer:
         if len(parts) > options.limits.items:
             raise InputError(f"the messages hold {len(parts):,} media; the limit is {options.limits.items:,}")
         self._check_fit(text_tokens, [], [])
+        if any(part.kind != "audio" for part in parts):
+            require_vision(self._config)
 
         reader = Reader(self._config, options, self._cache, self._max_context - text_tokens)
         media = []

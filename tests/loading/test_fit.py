@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench.support import models
-from bench.support.checkpoint import picture, sound, turn
+from bench.support.checkpoint import picture, processor_inputs, sound, turn
 from runtime import InputError, WontFitError, cli
 from runtime.doctor.fit import idle_gpu
 from runtime.engine.memory import GIB, Capacity, Footprint, Memory
@@ -94,6 +94,10 @@ def test_without_vision_speech_is_the_same_and_images_are_refused():
         assert blind.memory.activations < whole.memory.activations
         with pytest.raises(InputError, match="enable_vision=False"):
             blind.chat([turn("user", picture(64, 64))])
+        with pytest.raises(InputError, match="enable_vision=False"):
+            blind.generate(**processor_inputs(models.saved("tiny").config, [turn("user", picture(64, 64))]))
+        with blind.live(detect_turns=False) as call, pytest.raises(InputError, match="enable_vision=False"):
+            call.push_frame(picture(64, 64)["image"])
 
 
 class TestAShortGpu:

@@ -16,6 +16,7 @@ from runtime.inputs.media import Reader
 from runtime.inputs.messages import naming
 from runtime.inputs.options import InputOptions, ItemOptions
 from runtime.models.config import Config
+from runtime.prompt import require_vision
 
 FRAME_TOKENS = 128  # of a pair, unless video_max_tokens says otherwise
 _STALE_SECONDS = 2
@@ -29,6 +30,7 @@ class Frame(NamedTuple):
 
 
 def read_frame(config: Config, source: object, options: InputOptions) -> Frame:
+    require_vision(config)
     with naming("frame"):
         image = Reader(config, options, MediaCache(), 0).image(source)
         size = sizing.frame_size(config.vision, image.size, 1, ItemOptions(), options, FRAME_TOKENS)
