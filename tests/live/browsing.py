@@ -20,7 +20,6 @@ OFFLINE = (
 _HOOKS = """
 const source = AudioContext.prototype.createMediaStreamSource;
 AudioContext.prototype.createMediaStreamSource = function (stream) {
-  window.microphone = stream.getTracks()[0];
   return source.call(this, stream).connect((window.voice = new GainNode(this, { gain: 0 })));
 };
 """

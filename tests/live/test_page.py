@@ -148,7 +148,7 @@ def test_refused_and_revoked_devices(server, visit):
     caller.page.evaluate("preview.srcObject.getTracks()[0].dispatchEvent(new Event('ended'))")
     expect(caller.notices).to_contain_text("The camera was unplugged or blocked")
     expect(caller.page.locator("#preview")).to_be_hidden()
-    caller.page.evaluate("microphone.dispatchEvent(new Event('ended'))")
+    caller.context.clear_permissions()
     expect(caller.notices).to_contain_text("The microphone was unplugged or blocked")
     expect(caller.status).to_have_text("Not connected")
 

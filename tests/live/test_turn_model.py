@@ -103,9 +103,9 @@ def test_the_verdict_releases_the_held_reply_with_no_more_audio(omni, judge):
 @pytest.mark.parametrize(
     ("settings", "verdict", "limit"),
     [
-        ({}, 0.4, 3),
-        ({"eagerness": "low"}, 0.7, 6),
-        ({"eagerness": "high"}, 0.2, 1.5),
+        ({}, 0.4, 2),
+        ({"eagerness": "low"}, 0.7, 4),
+        ({"eagerness": "high"}, 0.2, 1.2),
         ({"eagerness": "high", "silence_seconds": 0.8}, 0.2, 0.8),
     ],
 )

@@ -33,7 +33,7 @@ class Eagerness(NamedTuple):
     limit: float  # seconds of silence that end the turn whatever the model says
 
 
-EAGERNESS = {"low": Eagerness(0.8, 6.0), "medium": Eagerness(0.5, 3.0), "high": Eagerness(0.3, 1.5)}
+EAGERNESS = {"low": Eagerness(0.8, 4.0), "medium": Eagerness(0.5, 2.0), "high": Eagerness(0.3, 1.2)}
 
 
 class TurnModel:
