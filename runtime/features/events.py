@@ -76,7 +76,10 @@ class EventReader(abc.ABC, Generic[T]):
         with self._lock:
             event = self._ready.popleft() if self._ready and not self.closed else None
         if isinstance(event, BaseException):
-            raise event
+            try:
+                raise event
+            finally:
+                del event  # or this frame and the error would hold each other, and the request with them
         return event
 
 

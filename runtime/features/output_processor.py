@@ -178,7 +178,7 @@ class OutputProcessor:
         try:
             self._handle.check(summary)
         except (EngineError, TimeoutError) as error:
-            return [error]
+            return [error.with_traceback(None)]  # its frames hold the batch that it is put in
         return [] if summary.ending == Ending.CANCELLED else [self._reply(summary)]
 
     def _reply(self, summary: RequestSummary) -> Reply:
