@@ -16,11 +16,11 @@ from runtime.server.middleware.access_log import AccessLogMiddleware
 from runtime.server.middleware.auth import AuthMiddleware
 from runtime.server.middleware.limits import LimitsMiddleware
 from runtime.server.realtime import routes as realtime
-from runtime.server.routes import chat, speech, status, transcriptions
+from runtime.server.routes import chat, responses, speech, status, transcriptions
 from runtime.server.service import Service
 from runtime.server.settings import Settings
 
-ROUTERS = (chat.router, speech.router, transcriptions.router, realtime.router, status.router)
+ROUTERS = (chat.router, responses.router, speech.router, transcriptions.router, realtime.router, status.router)
 
 
 def create_app(omni: Omni, settings: Settings) -> FastAPI:

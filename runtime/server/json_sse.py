@@ -58,9 +58,14 @@ def _separators(body: bytes) -> int:
 
 
 def token_usage(usage: Usage) -> Json:
-    """As the audio endpoints have it."""
+    """As responses and the audio endpoints have it."""
     heard, made = usage.prompt_tokens, usage.completion_tokens
     return {"input_tokens": heard, "output_tokens": made, "total_tokens": heard + made}
+
+
+def chat_usage(usage: Usage) -> Json:
+    read, made = usage.prompt_tokens, usage.completion_tokens
+    return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
 
 
 def json_response(document: Json) -> Response:
@@ -84,14 +89,17 @@ class Streamed(Response):
         await send({"type": "http.response.body", "body": b""})
 
 
-def event_stream(events: AsyncGenerator[Json, None]) -> Streamed:
+def event_stream(events: AsyncGenerator[Json, None], *, named: bool = False) -> Streamed:
+    """`named` gives each event's type a line of its own."""
+
     async def lines() -> AsyncGenerator[bytes, None]:
         begun = False
         try:
             async with aclosing(events):
                 async for event in events:
                     begun = True
-                    yield b"data: %b\n\n" % to_json(event)
+                    name = b"event: %b\n" % event["type"].encode() if named else b""
+                    yield b"%bdata: %b\n\n" % (name, to_json(event))
         except Exception as error:
             if not begun:
                 raise

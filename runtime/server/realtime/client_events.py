@@ -9,7 +9,7 @@ from pydantic import Field
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Fields, Json
 from runtime.server.realtime import audio_codec
-from runtime.server.routes.chat_request import Sampling, SpeechSampling
+from runtime.server.routes.reply_request import Sampling, SpeechSampling
 
 Id = Annotated[str, Field(min_length=1, max_length=128)]
 

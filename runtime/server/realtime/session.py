@@ -9,7 +9,7 @@ from pydantic import Field
 from runtime.server.json_sse import Fields, Json
 from runtime.server.realtime.audio_codec import Format
 from runtime.server.realtime.outbox import new_id
-from runtime.server.routes.chat_request import Sampling, SpeechSampling
+from runtime.server.routes.reply_request import Sampling, SpeechSampling
 from runtime.server.service import Service
 from runtime.server.voices import VoiceName, choose_voice
 

@@ -8,19 +8,29 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 
-from runtime import AudioChunk, Event, Logprob, ReasoningDelta, Reply, StreamEncoder, TextDelta, ToolCall, encode_audio
+from runtime import (
+    AudioChunk,
+    Event,
+    Logprob,
+    ReasoningDelta,
+    Reply,
+    StreamEncoder,
+    TextDelta,
+    ToolCall,
+    encode_audio,
+)
 from runtime.server.audio_ids import KEPT_SECONDS
-from runtime.server.errors import invalid
-from runtime.server.json_sse import Json, event_stream, json_response
+from runtime.server.json_sse import Json, chat_usage, event_stream, json_response
 from runtime.server.routes.chat_request import ChatRequest
+from runtime.server.routes.replies import logprob_entries, reasoning_tokens, reply_events
 from runtime.server.service import Service, service_of
 
 # Clients join the base64 pieces and then decode, or decode each: so no padding, and no half samples.
 _PIECE_BYTES = 6
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 router = APIRouter()
 
@@ -32,83 +42,106 @@ async def complete(request: Request) -> Response:
 
 
 class _Completion:
-    """Answers one chat request, as one JSON body or as a stream of chunks."""
+    """Answers one chat request, as one JSON body or as a stream of chunks.
+
+    Its choices are made in turn, so it holds one slot like any other request, and they share a cached prompt.
+    """
 
     def __init__(self, service: Service, asked: ChatRequest) -> None:
         self._service, self.asked = service, asked
+        self._question = asked.question(service.omni, service.audio_ids.restore(asked.messages))
         name, now = secrets.token_hex(16), int(time.time())
         self._header = {"id": f"chatcmpl-{name}", "created": now, "model": service.settings.model_name}
         self._audio_header = {"id": f"audio_{name}", "expires_at": now + KEPT_SECONDS}
-        self._most_calls = float("inf") if asked.parallel_tool_calls else 1
+        self._replies: list[Reply] = []
+        self._usage_so_far: Json | None = None
         self._opened = self._audio_opened = False
         self._unsent = b""
 
     async def whole(self) -> Response:
-        *_, reply = [event async for event in self._events()]
-        assert isinstance(reply, Reply)
-        message = reply.message
+        choices = []
+        for index in range(self.asked.n):
+            *_, reply = [event async for event in self._events(index)]
+            assert isinstance(reply, Reply)
+            choice = {"index": index, "message": await self._message(reply), "logprobs": _logprobs(reply.logprobs)}
+            choices.append(choice | _ending(reply))
+        body = {"object": "chat.completion", "choices": choices, "usage": self._usage()}
+        return json_response(self._header | body | self._stage_metrics())
+
+    async def chunks(self) -> AsyncGenerator[Json, None]:
+        for index in range(self.asked.n):
+            self._opened = False
+            async with aclosing(self._choice_chunks(index)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        if self.asked.stream_options.include_usage:
+            yield self._chunk(0, {}) | {"choices": [], "usage": self._usage()}
+
+    async def _message(self, reply: Reply) -> Json:
+        message = reply.message | (_reasoning(reply.reasoning) if reply.reasoning else {})
         if reply.tool_calls:
             message["content"] = reply.text or None
-            message["tool_calls"] = message["tool_calls"][: None if self.asked.parallel_tool_calls else 1]
         if reply.audio is not None:
             file = await asyncio.to_thread(encode_audio, reply.audio, self.asked.audio.format)
             message["audio"] = self._audio_header | {"data": _base64(file), "transcript": reply.text}
-        choice = {"index": 0, "message": message, "logprobs": _logprobs(reply.logprobs)} | _ending(reply)
-        body = {"object": "chat.completion", "choices": [choice], "usage": self._usage(reply)}
-        return json_response(self._header | body)
+        return message
 
-    async def chunks(self) -> AsyncGenerator[Json, None]:
+    async def _choice_chunks(self, index: int) -> AsyncGenerator[Json, None]:
         # DashScope's clients ask for WAV, and play what comes as bare samples.
         encoder = StreamEncoder("pcm" if self.asked.audio.format == "wav" else self.asked.audio.format)
         calls = scored = 0
-        async with aclosing(self._events()) as events:
+        async with aclosing(self._events(index)) as events:
             async for event in events:
                 match event:
                     case TextDelta() | ReasoningDelta():
                         scored += len(event.logprobs)
-                        yield self._chunk(self._text(event), logprobs=_logprobs(event.logprobs))
-                    case ToolCall() if calls < self._most_calls:
-                        yield self._chunk({"tool_calls": [{"index": calls} | event.as_openai()]})
+                        yield self._chunk(index, self._text(event), logprobs=_logprobs(event.logprobs))
+                    case ToolCall():
+                        yield self._chunk(index, {"tool_calls": [{"index": calls} | event.as_openai()]})
                         calls += 1
                     case AudioChunk() if self._service.settings.vllm_audio_chunks:
                         file = await asyncio.to_thread(encode_audio, event.samples, self.asked.audio.format)
-                        yield self._chunk({"content": _base64(file)}) | {"modality": "audio"}
+                        yield self._chunk(index, {"content": _base64(file)}) | {"modality": "audio"}
                     case AudioChunk():
                         if piece := self._aligned(await encoder.push(event.samples)):
-                            yield self._chunk(self._audio(data=_base64(piece)))
+                            yield self._chunk(index, self._audio(data=_base64(piece)))
         assert isinstance(event, Reply)
         if self.asked.speaks and not self._service.settings.vllm_audio_chunks:
             rest = self._unsent + await encoder.finish()
             if rest or not self._audio_opened:
-                yield self._chunk(self._audio(data=_base64(rest)))
-        yield self._chunk({}, logprobs=_logprobs((event.logprobs or ())[scored:]), **_ending(event))
-        if self.asked.stream_options.include_usage:
-            yield self._chunk({}) | {"choices": [], "usage": self._usage(event)}
+                yield self._chunk(index, self._audio(data=_base64(rest)))
+        unscored = _logprobs((event.logprobs or ())[scored:])
+        yield self._chunk(index, {}, logprobs=unscored, **_ending(event)) | self._stage_metrics()
 
-    async def _events(self) -> AsyncGenerator[Event, None]:
-        service, wanted = self._service, self.asked.wants_reasoning
-        messages = service.audio_ids.restore(self.asked.sized_messages())
-        async with aclosing(service.stream(messages, **self.asked.options(service.omni))) as events:
+    async def _events(self, index: int) -> AsyncGenerator[Event, None]:
+        question = self._question
+        if index and (seed := question.options.get("seed")) is not None:
+            question = replace(question, options=question.options | {"seed": (seed + index) % (1 << 64)})
+        async with aclosing(reply_events(self._service, question)) as events:
             async for event in events:
-                # The template can close the reasoning but not open it. Reasoning can only begin a reply.
-                if wanted not in (None, isinstance(event, ReasoningDelta)):
-                    raise invalid("enable_thinking", f"this model {'does not reason' if wanted else 'always reasons'}")
-                wanted = None
-                if isinstance(event, Reply) and self.asked.speaks:
-                    service.audio_ids.keep(str(self._audio_header["id"]), event.text)
+                if isinstance(event, TextDelta | ReasoningDelta | Reply) and event.usage:
+                    self._usage_so_far = chat_usage(event.usage)
+                if isinstance(event, Reply):
+                    self._replies.append(event)
+                    if self.asked.speaks:
+                        self._service.audio_ids.keep(str(self._audio_header["id"]), event.text)
                 yield event
 
-    def _chunk(self, delta: Json, **fields: object) -> Json:
+    def _chunk(self, index: int, delta: Json, **fields: object) -> Json:
         if not self._opened:
             self._opened = True
             delta = {"role": "assistant"} | delta
-        choice = {"index": 0, "delta": delta, "finish_reason": None} | fields
-        modality = {"modality": "text"} if self._service.settings.vllm_audio_chunks else {}
-        return self._header | {"object": "chat.completion.chunk", "choices": [choice]} | modality
+        choice = {"index": index, "delta": delta, "finish_reason": None} | fields
+        chunk = self._header | {"object": "chat.completion.chunk", "choices": [choice]}
+        if self._service.settings.vllm_audio_chunks:
+            chunk["modality"] = "text"
+        if self.asked.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._usage_so_far
+        return chunk
 
     def _text(self, event: TextDelta | ReasoningDelta) -> Json:
         if isinstance(event, ReasoningDelta):
-            return {"reasoning_content": event.text}
+            return _reasoning(event.text)
         return {"content": event.text} | (self._audio(transcript=event.text) if self.asked.speaks else {})
 
     def _audio(self, **fields: str) -> Json:
@@ -123,21 +156,37 @@ class _Completion:
         self._unsent = data[size:]
         return data[:size]
 
-    def _usage(self, reply: Reply) -> Json:
-        usage, omni = reply.usage, self._service.omni
+    def _usage(self) -> Json:
+        """The prompt counts once, however many choices there are."""
+        first, omni = self._replies[0], self._service.omni
+        usage = replace(first.usage, completion_tokens=sum(reply.usage.completion_tokens for reply in self._replies))
         media = {name: getattr(usage, name) for name in ("audio_tokens", "image_tokens", "video_tokens")}
         text = {"text_tokens": usage.prompt_tokens - sum(media.values()), "cached_tokens": usage.cached_tokens}
-        reasoning = min(len(omni.tokenizer.encode(reply.reasoning)), usage.completion_tokens)
+        reasoning = sum(reasoning_tokens(omni, reply) for reply in self._replies)
         frames = 0
-        if reply.audio is not None and omni.config.speech:
-            frames = -(-len(reply.audio) // omni.config.speech.code2wav.frame_samples)
-        return {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        if first.audio is not None and omni.config.speech:
+            frames = -(-len(first.audio) // omni.config.speech.code2wav.frame_samples)
+        return chat_usage(usage) | {
             "prompt_tokens_details": media | text,
             "completion_tokens_details": {"reasoning_tokens": reasoning, "audio_tokens": frames},
         }
+
+    def _stage_metrics(self) -> Json:
+        """The Thinker's, which vLLM-Omni's benchmark falls back on when it reads all tokens at once."""
+        if not self.asked.return_stage_metrics:
+            return {}
+        usage, timings = self._replies[-1].usage, self._replies[-1].timings
+        thinker: Json = {"num_tokens_in": usage.prompt_tokens, "num_tokens_out": usage.completion_tokens}
+        if timings.first_token is not None and timings.last_token is not None:
+            gaps = max(1, usage.completion_tokens - 1)
+            thinker["vllm_ttft_ms"] = 1000 * timings.first_token
+            thinker["vllm_tpot_ms"] = 1000 * (timings.last_token - timings.first_token) / gaps
+        return {"metrics": {"stage_metrics": {"0": thinker | {"final_output_type": "text"}}}}
+
+
+def _reasoning(text: str) -> Json:
+    """Under DashScope's and SGLang's name, and under vLLM's."""
+    return {"reasoning_content": text, "reasoning": text}
 
 
 def _base64(data: bytes) -> str:
@@ -156,8 +205,4 @@ def _ending(reply: Reply) -> Json:
 
 
 def _logprobs(tokens: Sequence[Logprob] | None) -> Json | None:
-    def entry(token: Logprob) -> Json:
-        return {"token": token.text, "bytes": list(token.utf8), "logprob": max(token.logprob, _LEAST_LOGPROB)}
-
-    entries = [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in tokens or ()]
-    return {"content": entries} if entries else None
+    return {"content": logprob_entries(tokens)} if tokens else None

@@ -2,46 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, create_model
+from pydantic import Field
 
-from runtime import AudioFormat, Omni, SpeechOptions, TextOptions
+from runtime import AudioFormat, Omni
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Fields, Json
+from runtime.server.routes.replies import Question
+from runtime.server.routes.reply_request import (
+    Effort,
+    ReplyRequest,
+    Sampling,
+    SpeechSampling,
+    StreamOptions,
+    Turn,
+    Verbosity,
+    agreed,
+    refused,
+)
 from runtime.server.voices import VoiceName, choose_voice
 
-T = TypeVar("T")
-
-
-def _fields_of(options: type) -> type[Fields]:
-    """A request field for each of these options of the Python API, which checks their ranges."""
-    fields: Json = {name: (kind, None) for name, kind in get_type_hints(options).items()}
-    return create_model(options.__name__, __base__=Fields, **fields)
-
-
-class Sampling(_fields_of(TextOptions), Fields):  # type: ignore[misc]
-    """The fields that shape a reply's text."""
-
-    stop: Annotated[list[str], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] | None = None
-
-
-class SpeechSampling(_fields_of(SpeechOptions), Fields):  # type: ignore[misc]
-    """The fields that shape a reply's speech."""
-
+MAX_CHOICES = 16
 
 _TALKER_SAMPLING = [name for name in Sampling.model_fields if f"talker_{name}" in SpeechSampling.model_fields]
-_THINKER_ONLY = [n for n in Sampling.model_fields if n not in (*_TALKER_SAMPLING, "min_tokens", "max_tokens", "seed")]
-
-
-def _agreed(spellings: Mapping[str, T | None]) -> T | None:
-    """The value of a setting that clients know by several names."""
-    given = {param: value for param, value in spellings.items() if value is not None}
-    if len(set(given.values())) > 1:
-        first, *others = given
-        raise invalid(first, f"it disagrees with {' or '.join(others)}")
-    return next(iter(given.values()), None)
+_OF_ANY_STAGE = (*_TALKER_SAMPLING, "min_tokens", "max_tokens", "seed", "stop_token_ids", "skip_special_tokens")
+_THINKER_ONLY = [name for name in Sampling.model_fields if name not in _OF_ANY_STAGE]
 
 
 class _Stage(Sampling):
@@ -49,7 +35,6 @@ class _Stage(Sampling):
 
     max_tokens: int | None = Field(None, ge=1, le=1 << 30)
     min_tokens: int | None = Field(None, ge=0, le=1 << 30)
-    stop_token_ids: list[int] = Field([])
     detokenize: bool = True
 
 
@@ -60,72 +45,41 @@ class _Audio(Fields):
     format: AudioFormat = "wav"
 
 
-class _StreamOptions(Fields):
-    """What a stream carries besides the reply."""
+class _StreamOptions(StreamOptions):
+    """What a stream of chunks carries besides the reply."""
 
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    continuous_usage_stats: bool = False  # vLLM's
 
 
-class _PlainText(Fields):
-    """The one `response_format` that is supported."""
-
-    type: Literal["text"]
-
-
-class _Template(Fields):
-    """vLLM's `chat_template_kwargs`."""
-
-    enable_thinking: bool | None = None
-
-
-class _Processor(Fields):
-    """vLLM's `mm_processor_kwargs`."""
-
-    use_audio_in_video: bool | None = None
-    fps: float | None = None
-    min_pixels: int | None = None
-    max_pixels: int | None = None
-
-
-class ChatRequest(Sampling, SpeechSampling):
-    """The body of a chat request. `options` gives the keywords for `Omni.stream`."""
+class ChatRequest(ReplyRequest, SpeechSampling):
+    """The body of a chat request. `question` puts it in the terms of `Omni.stream`."""
 
     messages: list[Json] = Field(min_length=1)
     modalities: list[Literal["text", "audio"]] | None = Field(None, min_length=1)
     audio: _Audio = _Audio()
-    stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     max_completion_tokens: int | None = None
     logprobs: bool = False
-    top_logprobs: int | None = Field(None, ge=0, le=20)
-    tools: list[Json] = Field([])
-    tool_choice: Literal["auto", "none"] = "auto"
-    parallel_tool_calls: bool = True
-    trust_tags: bool | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    response_format: Json | None = None
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity = "medium"
+    prediction: Any = None  # a hint for speed, which never changes a reply
 
-    # DashScope's and vLLM's.
-    enable_thinking: bool | None = None
-    chat_template_kwargs: _Template = _Template()
+    # vLLM's, vLLM-Omni's and SGLang-Omni's.
     voice: VoiceName | None = None
     speaker: VoiceName | None = None
-    mm_processor_kwargs: _Processor = _Processor()
     sampling_params_list: list[_Stage] = Field([], max_length=3)
+    talker_max_new_tokens: int | None = Field(None, ge=1, le=1 << 20)
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    return_stage_metrics: bool = False
 
-    # Only the value that asks for nothing can be honoured.
-    n: Literal[1] = 1
-    response_format: _PlainText | None = None
-    logit_bias: Json = Field({}, max_length=0)
-    store: Literal[False] = False
-
-    # These never change a reply.
-    model: str = ""
-    user: str = ""
-    safety_identifier: str = ""
-    metadata: dict[str, str] = Field({})
-    service_tier: str = ""
-    prompt_cache_key: str = ""
-    prompt_cache_retention: str = ""
+    logit_bias: Annotated[Any, refused("to limit what is said, use response_format or stop_token_ids", {})] = None
+    functions: Annotated[Any, refused("use tools", [])] = None
+    function_call: Annotated[Any, refused("use tool_choice", "auto", "none")] = None
+    web_search_options: Annotated[Any, refused("this server does not search; give a function in tools")] = None
 
     @property
     def speaks(self) -> bool:
@@ -134,72 +88,59 @@ class ChatRequest(Sampling, SpeechSampling):
             return "audio" in self.modalities
         return bool(self.model_fields_set & {"audio", "voice", "speaker"})
 
-    @property
-    def wants_reasoning(self) -> bool | None:
-        return _agreed(
-            {
-                "chat_template_kwargs.enable_thinking": self.chat_template_kwargs.enable_thinking,
-                "enable_thinking": self.enable_thinking,
-            }
-        )
+    def question(self, omni: Omni, messages: list[Json]) -> Question:
+        """`messages` are the request's own, with the text of their spoken turns."""
+        if self.n > 1 and self.speaks:
+            raise invalid("n", "only text can have several choices; send a request for each spoken reply")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise invalid("add_generation_prompt", "leave it out, or make it the opposite of continue_final_message")
+        turns = [Turn(f"messages[{index}]", message) for index, message in enumerate(messages)]
+        wish = self.reasoning_wish("reasoning_effort", self.reasoning_effort)
+        return Question(self.prompt_turns(turns, self.verbosity), self._options(omni), wish)
 
-    def sized_messages(self) -> list[Json]:
-        """vLLM's clients give one range of sizes for all images and videos."""
-        sizes = self.mm_processor_kwargs.given("min_pixels", "max_pixels")
-
-        def sized(part: Any) -> Any:
-            is_seen = isinstance(part, dict) and any(key.startswith(("image", "video")) for key in part)
-            return sizes | part if is_seen else part
-
-        return [
-            turn | {"content": list(map(sized, turn["content"]))} if isinstance(turn.get("content"), list) else turn
-            for turn in self.messages
-        ]
-
-    def options(self, omni: Omni) -> Json:
-        options = self.given(*Sampling.model_fields, *SpeechSampling.model_fields)
-        options |= self.mm_processor_kwargs.given("use_audio_in_video", "fps")
+    def _options(self, omni: Omni) -> Json:
+        options = self.shared_options() | self.tool_options(self.tools, self.tool_choice)
+        options |= self.given(*SpeechSampling.model_fields, "response_format", "continue_final_message")
         options["voice"] = self._voice(omni) if self.speaks else None
-        options |= self.given("trust_tags") | {"enable_thinking": self.wants_reasoning}
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
-        if self.tools and self.tool_choice == "auto":
-            options["tools"] = self.tools
+        if self.talker_max_new_tokens is not None and self.speaks:
+            seconds = self.talker_max_new_tokens * _frame_seconds(omni)
+            options["max_audio_seconds"] = min(seconds, options.get("max_audio_seconds", seconds))
         if self.logprobs:
             options["logprobs"] = self.top_logprobs or 0
         elif self.top_logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
-        return options | self._thinker_stage(omni) | self._talker_stage(omni)
+        for thinker in self.sampling_params_list[:1]:
+            options |= thinker.given(*Sampling.model_fields)
+        return options | self._talker_stage(omni)
 
     def _voice(self, omni: Omni) -> str:
         named = {"audio.voice": self.audio.voice, "voice": self.voice, "speaker": self.speaker}
         chosen = {param: choose_voice(name, omni.voices, param) for param, name in named.items() if name is not None}
-        return _agreed(chosen) or choose_voice(None, omni.voices, "modalities")
-
-    def _thinker_stage(self, omni: Omni) -> Json:
-        if not self.sampling_params_list:
-            return {}
-        self._check_end(0, omni.config.tokens.im_end)
-        return self.sampling_params_list[0].given(*Sampling.model_fields)
+        return agreed(chosen) or choose_voice(None, omni.voices, "modalities")
 
     def _talker_stage(self, omni: Omni) -> Json:
         if len(self.sampling_params_list) < 2 or not (self.speaks and (speech := omni.config.speech)):
             return {}
         thinker, talker = self.sampling_params_list[:2]
-        self._check_end(1, speech.codec_eos)
+        if set(talker.stop_token_ids or ()) - {speech.codec_eos}:
+            raise invalid("sampling_params_list[1].stop_token_ids", f"only its own, {speech.codec_eos}, can end speech")
+        if talker.ignore_eos:
+            raise invalid("sampling_params_list[1].ignore_eos", "for speech of a set length, give min_tokens")
         for name, value in talker.given(*_THINKER_ONLY).items():
             if value:
                 raise invalid(f"sampling_params_list[1].{name}", "the Talker has no such setting")
         if len({self.seed if thinker.seed is None else thinker.seed, talker.seed} - {None}) > 1:
             raise invalid("sampling_params_list[1].seed", "text and speech share one seed")
-        frame_seconds = speech.code2wav.frame_samples / speech.code2wav.sample_rate
         lengths = talker.given("min_tokens", "max_tokens").items()
         return (
             {f"talker_{name}": value for name, value in talker.given(*_TALKER_SAMPLING).items()}
-            | {name.replace("tokens", "audio_seconds"): frames * frame_seconds for name, frames in lengths}
+            | {name.replace("tokens", "audio_seconds"): frames * _frame_seconds(omni) for name, frames in lengths}
             | talker.given("seed")
         )
 
-    def _check_end(self, stage: int, end: int) -> None:
-        if set(self.sampling_params_list[stage].stop_token_ids) - {end}:
-            raise invalid(f"sampling_params_list[{stage}].stop_token_ids", f"only the model's own, {end}, can end it")
+
+def _frame_seconds(omni: Omni) -> float:
+    assert omni.config.speech is not None  # or the voice was refused
+    return omni.config.speech.code2wav.frame_samples / omni.config.speech.code2wav.sample_rate

@@ -13,7 +13,7 @@ from pydantic import Field
 from runtime import AUDIO_FORMATS, AudioChunk, AudioFormat, Reply, StreamEncoder
 from runtime.server.errors import ApiError
 from runtime.server.json_sse import Json, Streamed, event_stream, token_usage
-from runtime.server.routes.chat_request import SpeechSampling
+from runtime.server.routes.reply_request import SpeechSampling
 from runtime.server.service import Service, service_of
 from runtime.server.voices import VoiceName, choose_voice
 
@@ -33,6 +33,7 @@ class SpeechRequest(SpeechSampling):
     speed: float = Field(1.0, ge=1.0, le=1.0)
     model: str = ""
     stream: bool = True  # vLLM-Omni's
+    ignore_eos: bool = False  # its benchmark sends this. It is about text, and none is drawn here
 
 
 @router.post("/v1/audio/speech")
