@@ -7,7 +7,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args, get_type_hints
@@ -123,11 +123,15 @@ def add_prompt(parser: argparse.ArgumentParser) -> None:
 
 
 def _tools(location: str) -> object:
+    return json_file(location, check_tools)
+
+
+def json_file(location: str, check: Callable[[Any], object] = lambda value: value) -> object:
     try:
-        return check_tools(json.loads(Path(location).read_bytes()))
+        return check(json.loads(Path(location).read_bytes()))
     except UnicodeDecodeError:
         raise argparse.ArgumentTypeError(f"{location} is not UTF-8 or UTF-16: save it as one of those") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"cannot read {location}: {error}") from None
 
 

@@ -11,26 +11,54 @@ from runtime.cli import arguments as shared
 from runtime.cli import stdin
 from runtime.cli.summary import conclude
 from runtime.errors import InputError
+from runtime.inputs.constraint import constraint_of
 from runtime.keywords import SpeakOptions, TextOptions
 from runtime.types import ReasoningDelta, Reply, TextDelta, ToolCall
 
 if TYPE_CHECKING:
     from runtime.omni import Omni
 
+_STRUCTURE = ("tools", "tool_choice", "parallel_tool_calls", "response_format")
 _HELP = "/audio FILE, /image FILE and /video FILE add to your next message; /reset forgets all; /exit or Ctrl-D leaves."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_prompt(parser)
+    group = parser.add_argument_group("structured output")
+    group.add_argument(
+        "--response-format",
+        action=shared.Once,
+        type=_response_format,
+        metavar="FILE",
+        help="a JSON schema for the answer, or json_object for any object",
+    )
+    group.add_argument(
+        "--tool-choice", action=shared.Once, type=_tool_choice, metavar="NAME", help="auto, none, required or a tool"
+    )
+    group.add_argument("--parallel-tool-calls", action=argparse.BooleanOptionalAction, help="allow several calls (yes)")
     shared.add_speech(parser, out=None)
     group = parser.add_argument_group("sampling", "The defaults are the checkpoint's.")
     shared.add_options(group, TextOptions, besides=SpeakOptions.__annotations__)
     shared.add_model(parser)
 
 
+def _response_format(location: str) -> dict[str, Any]:
+    if location in ("text", "json_object"):
+        return {"type": location}
+    return {"type": "json_schema", "json_schema": {"schema": shared.json_file(location)}}
+
+
+def _tool_choice(name: str) -> str | dict[str, Any]:
+    return name if name in ("auto", "none", "required") else {"type": "function", "function": {"name": name}}
+
+
 def run(arguments: argparse.Namespace) -> None:
     if arguments.voice and not arguments.out:
         raise InputError("--voice needs --out, the audio file to write")
+    # The model takes a while to load, so a bad schema is caught first.
+    constraint = constraint_of(arguments.response_format, arguments.tools, arguments.tool_choice, several_calls=True)
+    if constraint and constraint.answer and arguments.out and not arguments.voice:
+        raise InputError("JSON is spoken only in a voice that is named: add --voice, or leave out --out")
     text = shared.text_of(arguments)
     if arguments.text == "-" and not (text or arguments.media):
         raise InputError("standard input is empty")
@@ -45,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _answer(omni: Omni, messages: list[dict[str, Any]], arguments: argparse.Namespace) -> Reply:
-    names = *TextOptions.__annotations__, *SpeakOptions.__annotations__, *shared.PROMPT_OPTIONS, "tools"
+    names = *TextOptions.__annotations__, *SpeakOptions.__annotations__, *shared.PROMPT_OPTIONS, *_STRUCTURE
     options = shared.given(arguments, names)
     reasoning = False
     with omni.stream(messages, **options) as events:

@@ -286,6 +286,9 @@ def sample(make: Inputs, vocab: int, settings: Sequence[sampling.SamplingParams]
     sampling_batch = sampling.SamplingBatch(
         table, marks, make.shuffled(rows), make.below(1 << 30, rows) * -2, make.below(2, rows)
     )
+    if not width:  # the Thinker's, whose rows the host may steer
+        masks = make.below(1 << 30, 2, -(-vocab // 32)) * -2
+        sampling_batch = sampling_batch._replace(masks=masks, mask_numbers=(make.shuffled(rows) + 1) % 3)
     out = make.below(1, rows)
     return Call(
         "sample",

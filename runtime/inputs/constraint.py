@@ -11,8 +11,10 @@ from runtime.errors import InputError
 from runtime.inputs.messages import Tools, check_tools
 from runtime.lru import LruCache
 
-MAX_SCHEMA_CHARACTERS = 100_000  # of a request's schemas together, as JSON
+MAX_SCHEMA_CHARACTERS = 200_000  # of a request's schemas together, as JSON
+MAX_SCHEMA_VALUES = 5000  # likewise: the entries of their objects and lists
 MAX_SCHEMA_DEPTH = 64  # of objects and lists within one another
+MAX_REFERENCE_DEPTH = 500  # the depths at which a schema's different $refs stand, added up
 MAX_PREAMBLE_CHARACTERS = 300  # that may be spoken before a forced call
 
 _ANY_OBJECT = {"type": "object"}
@@ -119,7 +121,7 @@ class _SchemaReader:
     """Turns one request's JSON schemas into rules of a grammar. The limits are applied before anything is compiled."""
 
     def __init__(self) -> None:
-        self._room = MAX_SCHEMA_CHARACTERS
+        self._characters = self._values = 0
 
     def rule(self, name: str, schema: object) -> str:
         rule = self._written(name, schema)
@@ -142,24 +144,31 @@ class _SchemaReader:
     def _written(self, name: str, schema: object) -> str:
         if not isinstance(schema, Mapping):
             raise InputError(f"{name} must have a dict as its schema, not a {type(schema).__name__}")
-        too_large = InputError(f"{name} takes the request's schemas past {MAX_SCHEMA_CHARACTERS:,} characters")
+        self._measure(name, schema)
+        try:
+            self._characters += len(json.dumps(schema, ensure_ascii=False, allow_nan=False).encode().decode())
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name} has a schema that is not JSON: {error}") from None
+        if self._characters > MAX_SCHEMA_CHARACTERS:
+            raise InputError(f"{name} takes the request's schemas past {MAX_SCHEMA_CHARACTERS:,} characters")
+        return "%json " + json.dumps({**schema, "x-guidance": _STYLE})
+
+    def _measure(self, name: str, schema: Mapping[str, Any]) -> None:
+        """llguidance recurses through `$ref`s with no limit of its own, and a long chain would overflow the stack."""
         level: list[Any] = [schema]
-        values = 0
-        for _ in range(MAX_SCHEMA_DEPTH):
-            values += sum(map(len, level))
-            if values > self._room:
-                raise too_large
+        reference_depths: dict[str, int] = {}
+        for depth in range(1, MAX_SCHEMA_DEPTH + 1):
+            self._values += sum(map(len, level))
+            if self._values > MAX_SCHEMA_VALUES:
+                raise InputError(f"{name} takes the request's schemas past {MAX_SCHEMA_VALUES:,} values")
+            targets = (outer.get("$ref") for outer in level if isinstance(outer, Mapping))
+            reference_depths |= {target: depth for target in targets if isinstance(target, str)}
             inner = (value for outer in level for value in (outer.values() if isinstance(outer, Mapping) else outer))
             level = [value for value in inner if isinstance(value, Mapping | list | tuple)]
         if level:
             raise InputError(f"{name} has a schema that is nested more than {MAX_SCHEMA_DEPTH} deep")
-        try:
-            self._room -= len(json.dumps(schema, ensure_ascii=False, allow_nan=False).encode().decode())
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{name} has a schema that is not JSON: {error}") from None
-        if self._room < 0:
-            raise too_large
-        return "%json " + json.dumps({**schema, "x-guidance": _STYLE})
+        if sum(reference_depths.values()) > MAX_REFERENCE_DEPTH:
+            raise InputError(f"{name} has a schema whose $refs are more than {MAX_REFERENCE_DEPTH} deep together")
 
 
 def _problem(rule: str) -> str:
@@ -172,5 +181,7 @@ def _problem(rule: str) -> str:
 
 
 def summary(error: str) -> str:
-    """llguidance's message, without the grammar that it goes on to quote."""
-    return error.partition("\n")[0][:300]
+    """llguidance's message, without what is about our grammar or its own settings."""
+    problem = error.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
+    problem = problem.replace("NoExtensionBias", "no value satisfies it")
+    return problem.replace("Enable 'coerce_one_of' option to approximate oneOf with", "Use")[:300]
