@@ -11,6 +11,7 @@ import numpy as np
 from bench.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 SPOKEN = {"modalities": ["text", "audio"]}
 # Far longer than any test waits.
@@ -19,6 +20,15 @@ ENDLESS = {"messages": HELLO, "min_tokens": 1900, "min_audio_seconds": 99, "stre
 
 def user(*parts):
     return [{"role": "user", "content": list(parts)}]
+
+
+def saying(*chunks):
+    """For the scripted server."""
+    return [HELLO[0] | {"script": chunks}]
+
+
+def calling(city):
+    return "<tool_call>", json.dumps({"name": "weather", "arguments": {"city": city}}), "</tool_call>"
 
 
 def b64(data):

@@ -4,11 +4,22 @@ import sys
 
 import pytest
 
-from runtime import Omni
+from runtime import Omni, TextDelta
 from runtime.cli import arguments, main
 from tests.api.script import Script
 
 load_model = arguments.load_model
+
+
+class Broken:
+    """Events that fail after the first."""
+
+    async def __aiter__(self):
+        yield TextDelta("So")
+        raise TimeoutError("late")
+
+    def close(self):
+        pass
 
 
 def load_scripted(*given, **defaults):
@@ -19,6 +30,10 @@ def load_scripted(*given, **defaults):
         match messages[-1].get("script", []):
             case "raise":
                 raise KeyError(messages[-1]["content"])
+            case "break":
+                return Broken()
+            case {"open": thinking, "closed": plain}:
+                script.write(*(plain if options.get("enable_thinking") is False else thinking))
             case "close":
                 omni.close()
             case chunks:

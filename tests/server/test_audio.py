@@ -2,12 +2,13 @@ import asyncio
 import base64
 import json
 import typing
+import zlib
 
 import httpx
 import numpy as np
 import openai
 import pytest
-from openai.types.audio import Transcription, TranscriptionTextDoneEvent, speech_create_params
+from openai.types.audio import Transcription, TranscriptionTextDoneEvent, TranscriptionVerbose, speech_create_params
 from starlette.testclient import TestClient
 
 from bench.support import media, models, speech
@@ -100,6 +101,21 @@ def test_transcription_formats(client, heard):
     verbose = create(**UPLOAD, response_format="verbose_json", timestamp_granularities=["segment"])
     assert verbose.duration == 5
     assert [(s.start, s.end, s.text) for s in verbose.segments] == [(s.start, s.end, s.text) for s in heard.segments]
+
+
+def test_verbose_segments_have_true_scores(server, omni):
+    options = {"temperature": 0.5, "seed": 1, "max_tokens": 6}
+    form = {"response_format": "verbose_json"} | options
+    answer = server.http.post("/v1/audio/transcriptions", data=form, files={"file": RECORDING})
+    segments = TranscriptionVerbose.model_validate_json(answer.content, strict=True).segments
+    assert len(segments) == 2
+    for ours, segment in zip(segments, omni.transcribe(RECORDING, logprobs=0, **options).segments, strict=True):
+        assert ours.avg_logprob == pytest.approx(np.mean([t.logprob for t in segment.details.logprobs]), abs=1e-4)
+        assert ours.no_speech_prob == pytest.approx(1 - segment.details.speech_probability)
+        assert 0 < ours.no_speech_prob < 1
+        assert (omni.tokenizer.decode(ours.tokens), ours.temperature) == (segment.text, 0.5)
+        assert ours.seek == pytest.approx(100 * segment.start, abs=0.5)
+        assert ours.compression_ratio == len(ours.text.encode()) / len(zlib.compress(ours.text.encode()))
 
 
 def test_a_prompt_adds_to_the_instruction(client, omni):

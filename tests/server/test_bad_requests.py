@@ -7,9 +7,10 @@ import random
 from bench.support import media
 from runtime.inputs.options import ITEM_OPTIONS
 from runtime.server.routes.chat_request import ChatRequest
+from runtime.server.routes.responses_request import ResponsesRequest
 from runtime.server.routes.speech import SpeechRequest
 from runtime.server.routes.transcriptions import TranscriptionRequest
-from tests.server.asking import CHAT, SPOKEN, b64, settle, uri
+from tests.server.asking import CHAT, RESPONSES, SPOKEN, b64, settle, uri
 
 WAV, PICTURE = media.wav(media.sound(0.1)), media.picture_file(media.picture(32, 32))
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
@@ -92,6 +93,32 @@ def post(server, path, body):
 def test_chat(server):
     assert post(server, CHAT, good_chat()).status_code == 200
     check(server, [(name, post(server, CHAT, body)) for name, body in spoilt(good_chat(), 4, random.Random(0))])
+
+
+def test_responses(server):
+    parts = [
+        {"type": "input_text", "text": "Hi"},
+        {"type": "input_image", "image_url": uri(PICTURE), "file_id": None},
+        {"type": "input_file", "file_data": b64(WAV), "filename": "a.wav", "file_url": None},
+    ]
+    items = [
+        {"type": "reasoning", "content": [{"text": "hm"}]},
+        {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "No"}], "tool_calls": None},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": parts},
+    ]
+    good = blank(ResponsesRequest) | {
+        "input": items,
+        "tools": [{"type": "function", "name": "f", "parameters": {}, "strict": False}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "f"}]},
+        "text": {"format": {"type": "json_schema", "name": "n", "schema": {"type": "null"}}, "verbosity": None},
+        "reasoning": blank(ResponsesRequest, "_Reasoning"),
+        "media_io_kwargs": {"video": blank(ResponsesRequest, "_VideoReading")},
+        "max_tokens": 1,
+        "max_output_tokens": 1,
+    }
+    assert post(server, RESPONSES, good).status_code == 200
+    check(server, [(name, post(server, RESPONSES, body)) for name, body in spoilt(good, 2, random.Random(4))])
 
 
 def test_speech(server):

@@ -12,7 +12,21 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from bench.support import media
 from runtime.server.audio_ids import AudioIds
 from runtime.server.errors import ApiError
-from tests.server.asking import CHAT, HELLO, SPOKEN, assert_same_sound, b64, decoded, lengths, refusal, uri, user
+from tests.server.asking import (
+    CHAT,
+    HELLO,
+    RESPONSES,
+    SPOKEN,
+    assert_same_sound,
+    b64,
+    calling,
+    decoded,
+    lengths,
+    refusal,
+    saying,
+    uri,
+    user,
+)
 
 WAV = media.wav(media.sound(1))
 PICTURE = media.picture_file(media.picture(64, 96))
@@ -23,14 +37,6 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"ty
 def spoken(form, voice="marin", **fields):
     audio = {"voice": voice, "format": form}
     return {"model": "gpt-audio", "messages": QUESTION, "audio": audio, "extra_body": lengths(6, 7)} | SPOKEN | fields
-
-
-def saying(*chunks):
-    return [HELLO[0] | {"script": chunks}]
-
-
-def calling(city):
-    return "<tool_call>", json.dumps({"name": "weather", "arguments": {"city": city}}), "</tool_call>"
 
 
 @pytest.fixture(scope="module")
@@ -136,14 +142,17 @@ def test_every_kind_of_input_in_every_dialect(server, omni, clip):
 
 
 def test_vllms_processor_arguments(server, clip):
-    def used(**arguments):
+    def used(beside=None, **arguments):
         messages = user({"type": "video_url", "video_url": {"url": uri(clip)}})
-        body = {"messages": messages, "max_tokens": 1, "mm_processor_kwargs": arguments}
+        body = {"messages": messages, "max_tokens": 1, "mm_processor_kwargs": arguments} | (beside or {})
         return server.http.post(CHAT, json=body).json()["usage"]["prompt_tokens_details"]
 
     usual, changed = used(use_audio_in_video=True), used(use_audio_in_video=False, min_pixels=1024, max_pixels=4096)
     assert usual["audio_tokens"] > changed["audio_tokens"] == 0
     assert usual["video_tokens"] > changed["video_tokens"] > 0
+    fewer = used({"use_audio_in_video": False, "media_io_kwargs": {"video": {"num_frames": 2}}})
+    assert (fewer["audio_tokens"], fewer["video_tokens"]) == (0, usual["video_tokens"] // 2)
+    assert used({"media_io_kwargs": {"video": {"num_frames": -1, "fps": 100}}})["video_tokens"] > usual["video_tokens"]
 
 
 def test_vllms_speaker_and_stages(server, omni):
@@ -172,7 +181,8 @@ def test_vllms_stream_has_a_file_in_each_audio_chunk(scripted):
 
 
 def test_tool_calls_and_their_results(scripted):
-    asked = {"model": "x", "messages": saying("One moment.", *calling("Oslo"), *calling("Lima")), "tools": TOOLS}
+    written = "\n".join(["One moment.", *calling("Oslo"), *calling("Lima")])  # a grammar knows only the real tokens
+    asked = {"model": "x", "messages": saying(*written), "tools": TOOLS, "max_tokens": 200}
     strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
     with scripted.client() as client:
         whole = client.chat.completions.create(**asked)
@@ -192,6 +202,40 @@ def test_tool_calls_and_their_results(scripted):
         assert (last.finish_reason, last.message.content) == ("stop", "Wet.")
 
 
+def test_a_forced_call_keeps_to_its_schema_after_spoken_words(scripted):
+    sky = {"type": "object", "properties": {"sky": {"enum": ["sun", "rain"]}}, "required": ["sky"]}
+    strict = {"name": "note", "strict": True, "parameters": sky | {"additionalProperties": False}}
+    tools = [*TOOLS, {"type": "function", "function": strict}]
+    named = {"type": "function", "function": {"name": "note"}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
+    for choice in (named, allowed):
+        body = {"messages": saying(*"Wait.<"), "tools": tools, "tool_choice": choice, "max_tokens": 99}
+        body["max_audio_seconds"] = 0.16
+        [answer] = scripted.http.post(CHAT, json=body | SPOKEN).json()["choices"]
+        [call] = answer["message"]["tool_calls"]
+        assert (answer["finish_reason"], answer["message"]["audio"]["transcript"]) == ("tool_calls", "Wait.")
+        assert call["function"]["name"] == "note"
+        assert json.loads(call["function"]["arguments"]) in ({"sky": "sun"}, {"sky": "rain"})
+
+
+def test_json_is_spoken_only_by_a_named_voice(server):
+    form = {"type": "json_schema", "json_schema": {"name": "sky", "schema": {"enum": ["sun", "rain"]}}}
+    body = {"messages": HELLO, "response_format": form, "max_audio_seconds": 0.16} | SPOKEN
+    assert '"audio":' not in server.http.post(CHAT, json=body | {"stream": True}).text
+    message = server.http.post(CHAT, json=body | {"voice": "ethan"}).json()["choices"][0]["message"]
+    assert json.loads(message["audio"]["transcript"]) in ("sun", "rain")
+
+
+def test_a_schema_that_cannot_be_honoured_is_named_as_the_client_wrote_it(server):
+    form = {"name": "n", "schema": {"type": "array", "uniqueItems": True}}
+    chat = {"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": form}}
+    responses = {"input": "Hi", "text": {"format": {"type": "json_schema"} | form}}
+    for path, body, param in ((CHAT, chat, "response_format"), (RESPONSES, responses, "text.format")):
+        message = refusal(server.http.post(path, json=body | {"stream": True}))["message"]
+        assert message.startswith(param)
+        assert "uniqueItems" in message
+
+
 def test_reasoning(scripted):
     asked = {"model": "x", "messages": saying("<think>", "h", "m", "</think>", "Yes")}
     with scripted.client() as client:
@@ -199,10 +243,57 @@ def test_reasoning(scripted):
         with client.chat.completions.stream(**asked) as stream:
             for answer in (whole, stream.get_final_completion()):
                 assert (answer.choices[0].message.reasoning_content, answer.choices[0].message.content) == ("hm", "Yes")
+                assert answer.choices[0].message.reasoning == "hm"
     assert whole.usage.completion_tokens_details.reasoning_tokens == 2
     for stream in (False, True):
         response = scripted.http.post(CHAT, json=asked | {"enable_thinking": False, "stream": stream})
         assert refusal(response)["param"] == "enable_thinking"
+
+
+def test_an_effort_of_none_closes_the_reasoning_of_a_model_that_reasons(scripted):
+    script = {"open": ["<think>", "hm", "</think>", "Yes"], "closed": ["No"]}
+    for effort, expected in (("none", (None, "No")), ("high", ("hm", "Yes"))):
+        body = {"messages": [HELLO[0] | {"script": script}], "reasoning_effort": effort}
+        message = scripted.http.post(CHAT, json=body).json()["choices"][0]["message"]
+        assert (message.get("reasoning"), message["content"]) == expected
+
+
+def test_several_choices(client, omni):
+    replies = [omni.chat(HELLO, voice=None, temperature=1, **lengths(5) | {"seed": seed}) for seed in (3, 4, 5)]
+    asked = {"model": "x", "messages": HELLO, "n": 3, "temperature": 1, "extra_body": lengths(5)}
+    with client.chat.completions.stream(**asked, stream_options={"include_usage": True}) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    for answer in (streamed, client.chat.completions.create(**asked)):
+        said = [(choice.index, choice.message.role, choice.message.content) for choice in answer.choices]
+        assert said == [(index, "assistant", reply.text) for index, reply in enumerate(replies)]
+        assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (replies[0].usage.prompt_tokens, 15)
+
+
+def test_verbosity_is_a_line_of_the_system_message(server):
+    def answer(system, **fields):
+        messages = [{"role": "system", "content": system}] * bool(system) + HELLO
+        return server.http.post(CHAT, json={"messages": messages, "logprobs": True} | lengths(2) | fields).json()
+
+    for asked, spelt in [
+        (answer("", verbosity="low"), answer("Keep your answers brief.")),
+        (answer("Be kind.", verbosity="high"), answer("Be kind.\n\nAnswer in full detail.")),
+    ]:
+        assert asked["choices"][0]["message"] == spelt["choices"][0]["message"]
+        assert asked["usage"]["prompt_tokens"] == spelt["usage"]["prompt_tokens"]
+
+
+def test_vllms_and_sglangs_fields_reach_the_model(server, omni):
+    begun = [*HELLO, {"role": "assistant", "content": "Once"}]
+    options = {"continue_final_message": True, "min_p": 0.5, "temperature": 1, "skip_special_tokens": False}
+    options |= {"max_tokens": 8, "seed": 1}
+    options["stop_token_ids"] = omni.chat(begun, voice=None, **options).token_ids[3:4]
+    reply = omni.chat(begun, voice=None, **options)
+    answer = server.http.post(CHAT, json={"messages": begun, "add_generation_prompt": False} | options).json()
+    assert (answer["choices"][0]["message"]["content"], answer["choices"][0]["finish_reason"]) == (reply.text, "stop")
+    assert answer["usage"]["prompt_tokens"] == reply.usage.prompt_tokens
+
+    spoken = {"messages": HELLO, "talker_max_new_tokens": 3, "min_audio_seconds": 0.24} | lengths(2) | SPOKEN
+    assert server.http.post(CHAT, json=spoken).json()["usage"]["completion_tokens_details"]["audio_tokens"] == 3
 
 
 def test_both_endings_are_reported_and_audio_alone_asks_for_speech(server):
@@ -226,10 +317,14 @@ def test_logprobs(client, omni):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"n": 2}, "n"),
+        ({"n": 17}, "n"),
+        ({"n": 2} | SPOKEN, "n"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"use_audio_in_video": True, "mm_processor_kwargs": {"use_audio_in_video": False}}, "use_audio_in_video"),
+        ({"reasoning_effort": "none", "enable_thinking": True}, "enable_thinking"),
         ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"response_format": {"type": "json_object"}}, "response_format.type"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS}}}, "tool_choice"),
         ({"store": True}, "store"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
@@ -242,7 +337,7 @@ def test_logprobs(client, omni):
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"fetch": "any"}, "fetch"),
         ({"mm_processor_kwargs": {"do_resize": False}}, "mm_processor_kwargs.do_resize"),
-        ({"sampling_params_list": [{"stop_token_ids": [1]}]}, "sampling_params_list[0].stop_token_ids"),
+        ({"sampling_params_list": [{}, {"stop_token_ids": [1]}]} | SPOKEN, "sampling_params_list[1].stop_token_ids"),
         ({"sampling_params_list": [{"seed": 1}, {"seed": 2}]} | SPOKEN, "sampling_params_list[1].seed"),
         ({"min_audio_seconds": 1e5} | SPOKEN, "min_audio_seconds"),
     ],
@@ -257,6 +352,14 @@ def test_defaults_that_clients_spell_out_are_taken(server):
     spelt = {"n": 1, "logit_bias": {}, "response_format": {"type": "text"}, "store": False, "tools": [], "stop": None}
     body = {"messages": HELLO, "max_tokens": 2, "user": "u", "enable_thinking": False, "web_search_options": None}
     assert server.http.post(CHAT, json=body | spelt | {"stream": True}).text.endswith("data: [DONE]\n\n")
+
+
+def test_values_that_ask_for_nothing_change_nothing(server):
+    spelt = {"min_p": 0, "reasoning_effort": "none", "verbosity": "medium", "ignore_eos": False, "stop_token_ids": []}
+    spelt |= {"prompt_cache_options": {"mode": "implicit", "ttl": "30m"}, "media_io_kwargs": {}, "functions": []}
+    spelt |= {"continue_final_message": False, "add_generation_prompt": True, "skip_special_tokens": True}
+    plain, full = (server.http.post(CHAT, json={"messages": HELLO} | lengths(4) | more).json() for more in ({}, spelt))
+    assert (full["choices"], full["usage"]["prompt_tokens"]) == (plain["choices"], plain["usage"]["prompt_tokens"])
 
 
 def test_an_unknown_voice_or_format_lists_the_choices(client):

@@ -83,7 +83,10 @@ class ChatRequest(ReplyRequest, SpeechSampling):
 
     @property
     def speaks(self) -> bool:
-        """vLLM's clients name a voice and no modalities."""
+        """vLLM's clients name a voice and no modalities. An answer in JSON is spoken only by a voice that is named."""
+        is_json = self.response_format not in (None, {"type": "text"}) and self.tool_choice in ("auto", "none")
+        if is_json and not (self.audio.voice or self.voice or self.speaker):
+            return False
         if self.modalities:
             return "audio" in self.modalities
         return bool(self.model_fields_set & {"audio", "voice", "speaker"})

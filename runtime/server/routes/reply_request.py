@@ -173,12 +173,7 @@ class ReplyRequest(Sampling):
         """`tools` and `choice` are in chat's form."""
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             tools, choice = _allowed(tools, choice.get("allowed_tools"))
-        options: Json = {"tools": tools} if tools and choice != "none" else {}
-        if choice not in ("auto", "none"):
-            options["tool_choice"] = choice
-        if "tools" in options and not self.parallel_tool_calls:
-            options["parallel_tool_calls"] = False
-        return options
+        return {"tools": tools or None, "tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
 
     def _video_options(self) -> Json:
         processor, reading = self.mm_processor_kwargs, self.media_io_kwargs.video

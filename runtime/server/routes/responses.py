@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from fastapi import APIRouter, Request, Response
 
-from runtime import Event, ReasoningDelta, Reply, TextDelta, ToolCall
+from runtime import Event, InputError, ReasoningDelta, Reply, TextDelta, ToolCall
 from runtime.server.errors import ApiError, as_api_error
 from runtime.server.json_sse import Json, event_stream, json_response, token_usage
 from runtime.server.routes.replies import logprob_entries, reasoning_tokens, reply_events
@@ -95,10 +95,13 @@ class _Response:
 
     async def _events(self) -> AsyncGenerator[Json, None]:
         """They begin with the model's first, so that a request that cannot start gets an error's status."""
-        async with aclosing(reply_events(self._service, self._question)) as made:
-            async for event in made:
-                for told in self._tell(event):
-                    yield told
+        try:
+            async with aclosing(reply_events(self._service, self._question)) as made:
+                async for event in made:
+                    for told in self._tell(event):
+                        yield told
+        except InputError as error:
+            raise InputError(str(error).replace("response_format", "text.format", 1)) from None
 
     def _tell(self, event: Event) -> Iterator[Json]:
         if not self._begun:
