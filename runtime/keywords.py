@@ -131,7 +131,7 @@ class _SourceOptions(TypedDict, total=False):
     cancellation: Cancellation | None
 
 
-class MediaOptions(_SourceOptions, total=False):
+class MediaOptions(_SourceOptions, _CacheSalt, total=False):
     """The fields of `InputOptions`, which has their defaults and rules."""
 
     use_audio_in_video: bool | None

@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import metadata
 
 from runtime.errors import BusyError, EngineError
 
@@ -18,8 +19,17 @@ COMMANDS = ("chat", "call", "speak", "transcribe", "tokens", "serve", "doctor")
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 
+class _Version(argparse.Action):
+    """Looks the version up only when asked: a checkout that is not installed has none."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(f"omni {metadata.version('qwen3-omni-runtime')}")
+        parser.exit()
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="omni", description="Qwen3-Omni: hear, see and speak.")
+    parser.add_argument("--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="show it and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = importlib.import_module(f"runtime.cli.{name}")

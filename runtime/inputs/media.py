@@ -53,7 +53,7 @@ class Reader:
         self._config = config
         self._options = options
         self._limits = options.limits
-        self._cache = cache
+        self._cache = cache.salted(options.cache_salt)
         self._bytes_left = options.limits.bytes
         self._audio_tokens_left = room
         self._pixels_spent = Counter[str]()  # by the name of the limit

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from runtime.errors import InputError
 from runtime.inputs.options import ITEM_OPTIONS, ItemOptions
+from runtime.inputs.sources import Base64
 from runtime.models.config import Json
 
 Modality = Literal["audio", "image", "video"]
@@ -180,7 +181,7 @@ def _medium(label: str, fields: Json, name: str) -> Part:
     if source is None:
         raise InputError(f"has nothing under {label!r}")
     if label == "input_audio" and isinstance(source, str) and ":" not in source[:8]:
-        source = f"data:;base64,{source}"
+        source = Base64(source, 0, len(source))
     if kind == "audio" and isinstance(source, tuple) and len(source) == 2:
         source, fields["sample_rate"] = source
     if "sampling_rate" in fields:

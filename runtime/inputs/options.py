@@ -113,6 +113,7 @@ class InputOptions:
     limits: Annotated[Limits, _instance(Limits)] = Limits()
     fetch: Annotated[Fetch, Rule("a function from a location and a limit to bytes", callable)] = fetch_any
     cancellation: Annotated[Cancellation | None, _instance(Cancellation)] = None
+    cache_salt: str | None = None  # `Options` checks it
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -57,7 +57,7 @@ class Preparer:
     def prepare(self, messages: Messages, options: InputOptions, *, tools: Tools | None = None) -> tuple[Prompt, Usage]:
         with watching(options.cancellation):
             plan = self._plan(messages, options, tools)
-            items = list(map(self._item, plan.media, plan.shapes))
+            items = self._decoded(plan.media, plan.shapes, options)
         return Layout(self._config).fill(plan.template_ids, list(zip(plan.starts, items, strict=True))), plan.usage
 
     def outline(
@@ -83,11 +83,15 @@ class Preparer:
         """Media alone, for a conversation that reads each of them once."""
         with watching(options.cancellation):
             media, shapes, _ = self._measure(parts, options, 0)
-            return list(map(self._item, media, shapes))
+            return self._decoded(media, shapes, options)
 
-    def _item(self, medium: Medium, shape: MediaShape) -> Item:
+    def _decoded(self, media: Sequence[Medium], shapes: Sequence[MediaShape], options: InputOptions) -> list[Item]:
+        cache = self._cache.salted(options.cache_salt)
+        return [self._item(medium, shape, cache) for medium, shape in zip(media, shapes, strict=True)]
+
+    def _item(self, medium: Medium, shape: MediaShape, cache: MediaCache) -> Item:
         with naming(medium.part.name):
-            visuals = (self._visual(medium.footage, shape),) if medium.footage else ()
+            visuals = (self._visual(medium.footage, shape, cache),) if medium.footage else ()
         return Item(shape, visuals, (medium.audio,) if medium.audio else ())
 
     def _plan(self, messages: Messages, options: InputOptions, tools: Tools | None) -> _Plan:
@@ -182,14 +186,12 @@ class Preparer:
             interleave=tuple(runs),
         )
 
-    def _visual(self, footage: Footage, shape: MediaShape) -> VisualInput:
+    def _visual(self, footage: Footage, shape: MediaShape, cache: MediaCache) -> VisualInput:
         vision = self._config.vision
         t, h, w = shape.grid
         size = h * sizing.token_side(vision), w * sizing.token_side(vision)
         key = content_key("sight", footage.key(), footage.frames, size)
-        return VisualInput(
-            self._cache.get(key, lambda: _decode(footage, size)), (t, h * vision.merge, w * vision.merge), key
-        )
+        return VisualInput(cache.get(key, lambda: _decode(footage, size)), (t, h * vision.merge, w * vision.merge), key)
 
 
 def _decode(footage: Footage, size: sizing.Size) -> torch.Tensor:

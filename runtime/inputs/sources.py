@@ -7,8 +7,9 @@ import os
 import re
 import string
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
@@ -21,9 +22,19 @@ Fetch = Callable[[str, int], bytes]
 
 _TIMEOUT_SECONDS = 30
 _DOWNLOAD_PIECE = 1 << 18  # a cancellation is seen between pieces
+_TEXT_PIECE = 1 << 17  # a longer slice of a data URI would hold the GIL
 # A type's parameters may hold commas, as in a browser's "video/webm;codecs=vp8,opus".
 _BASE64_HEADER = re.compile(r"data:[^,;]{0,256}(;.{0,256}?)??; ?base64,", re.IGNORECASE)
 _FRAMES_HEADER = "data:video/jpeg;base64,"  # vLLM's, before JPEG files with commas between them
+
+
+@dataclass(frozen=True)
+class Base64:
+    """A file in base64, as a stretch of a string that may be too long to copy."""
+
+    text: str
+    start: int
+    end: int
 
 
 def fetch_any(location: str, limit: int) -> bytes:
@@ -69,17 +80,24 @@ def fetch_within(
     return fetch
 
 
-def listed_frames(source: object, most: int) -> list[str] | None:
+def listed_frames(source: object, most: int) -> list[Base64] | None:
     """The frames of a video that is written as vLLM's clients write it. Past `most`, they are left joined."""
     if not (isinstance(source, str) and source.startswith(_FRAMES_HEADER)):
         return None
-    return [f"data:;base64,{frame}" for frame in source[len(_FRAMES_HEADER) :].split(",", min(most, len(source)))]
+    frames: list[Base64] = []
+    start = len(_FRAMES_HEADER)
+    while len(frames) < most and (comma := source.find(",", start)) >= 0:
+        frames.append(Base64(source, start, comma))
+        start = comma + 1
+    return [*frames, Base64(source, start, len(source))]
 
 
 def read(source: object, fetch: Fetch, limit: int) -> bytes:
     """The bytes of a path, URL, data URI, buffer or binary file."""
     if isinstance(source, str) and source.startswith("data:"):
         data = _data_uri(source, limit)
+    elif isinstance(source, Base64):
+        data = _from_base64(source, limit)
     elif isinstance(source, str | os.PathLike):
         data = fetch(os.fspath(source), limit)
         if not isinstance(data, bytes):
@@ -143,17 +161,40 @@ def _download(url: str, limit: int) -> bytes:
 
 
 def _data_uri(uri: str, limit: int) -> bytes:
+    if header := _BASE64_HEADER.match(uri):
+        return _from_base64(Base64(uri, header.end(), len(uri)), limit)
+    start = uri.find(",") + 1 or len(uri)
+    _check_size((len(uri) - start) * 3 // 4 - 2, limit)
+    return b"".join(map(unquote_to_bytes, _pieces(uri, start, len(uri))))
+
+
+def _from_base64(source: Base64, limit: int) -> bytes:
     import pybase64  # like the decoders, it is not needed for the GPU check
 
-    header = _BASE64_HEADER.match(uri)
-    payload = uri[header.end() :] if header else uri.partition(",")[2]
-    _check_size(len(payload) * 3 // 4 - 2, limit)
-    if not header:
-        return unquote_to_bytes(payload)
-    with suppress(ValueError):  # nearly all are in the standard form, which takes one pass
-        return pybase64.b64decode(payload, validate=True, ignorechars=b" \t\r\n")
-    standard = "".join(unquote(payload).split()).replace("-", "+").replace("_", "/").rstrip("=")
+    _check_size((source.end - source.start) * 3 // 4 - 2, limit)
+    decoded, held = [], ""  # what is held is short of a group of four
     try:
-        return pybase64.b64decode(standard + "=" * (-len(standard) % 4), validate=True)
+        for piece in _pieces(source.text, source.start, source.end):
+            if not held:
+                with suppress(ValueError):  # nearly all are in the standard form, which takes one pass
+                    decoded.append(pybase64.b64decode(piece, validate=True))
+                    continue
+            held += "".join(unquote(piece).split()).replace("-", "+").replace("_", "/").rstrip("=")
+            whole = len(held) - len(held) % 4
+            decoded.append(pybase64.b64decode(held[:whole], validate=True))
+            held = held[whole:]
+        decoded.append(pybase64.b64decode(held + "=" * (-len(held) % 4), validate=True))
     except ValueError as error:
         raise InputError(f"is not valid base64: {error}") from None
+    return b"".join(decoded)
+
+
+def _pieces(text: str, start: int, end: int) -> Iterator[str]:
+    """None of them ends inside a percent escape."""
+    while start < end:
+        check_cancelled()
+        stop = min(start + _TEXT_PIECE, end)
+        if stop < end and (escape := text.find("%", stop - 2, stop)) >= 0:
+            stop = escape
+        yield text[start:stop]
+        start = stop

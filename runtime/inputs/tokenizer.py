@@ -20,6 +20,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from runtime.errors import InputError
 from runtime.inputs import builtin
+from runtime.inputs.cancellation import check_cancelled
 from runtime.inputs.grammars import Grammars
 from runtime.models.config import CheckpointError, Config, Json
 
@@ -198,6 +199,7 @@ def _encode(bpe: tokenizers.Tokenizer, text: str) -> list[int]:
 def _stretches(text: str) -> Iterator[str]:
     start = 0
     while start < len(text):
+        check_cancelled()
         boundary = WORD_BOUNDARY.search(text, start + _STRETCH, start + _LONGEST_STRETCH)
         end = boundary.start() if boundary else start + _LONGEST_STRETCH
         yield text[start:end]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request, Response
@@ -12,7 +13,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from runtime import Omni
-from runtime.server.middleware.access_log import AccessLogMiddleware
+from runtime.server.middleware.access_log import ID_HEADER, AccessLogMiddleware
 from runtime.server.middleware.auth import AuthMiddleware
 from runtime.server.middleware.limits import LimitsMiddleware
 from runtime.server.realtime import routes as realtime
@@ -23,18 +24,26 @@ from runtime.server.settings import Settings
 ROUTERS = (chat.router, responses.router, speech.router, transcriptions.router, realtime.router, status.router)
 
 
-def create_app(omni: Omni, settings: Settings) -> FastAPI:
+def create_app(omni: Omni, settings: Settings, *, echo_request_id: bool = True) -> FastAPI:
     """Routes and middleware only raise: `AccessLogMiddleware` answers for them all. The caller closes `omni`."""
     service = Service(omni, settings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        # A thread for each request that wants one, so that a call never waits for another's pictures.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(settings.max_requests, "omni-request"))
         await asyncio.to_thread(service.warm_up)
         yield
 
     middleware = [  # outermost first
-        Middleware(CORSMiddleware, settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]),
-        Middleware(AccessLogMiddleware, service.metrics),
+        Middleware(
+            CORSMiddleware,
+            settings.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[ID_HEADER],
+        ),
+        Middleware(AccessLogMiddleware, service.metrics, service.stopping, echo_id=echo_request_id),
         Middleware(AuthMiddleware, settings, service.client_secrets),
         Middleware(LimitsMiddleware, settings, service.metrics),
     ]

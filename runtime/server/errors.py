@@ -10,8 +10,11 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from runtime import BusyError, EngineError, InputError
+from runtime import BusyError, EngineError, InputError, RequestCancelledError
 
+CLIENT_GONE = 499  # nginx's status for it
+
+_MOST_FAULTS = 1000  # pydantic describes all of them or none
 _MESSAGE_CHARACTERS = 1000  # a message may quote a value, which may be a whole file
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
@@ -51,6 +54,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(error.status_code, error.detail, "not_found" if error.status_code == 404 else "bad_request")
         case BusyError():
             return ApiError(429, str(error), "overloaded")
+        case RequestCancelledError():
+            return ApiError(CLIENT_GONE, "the client has left", "client_gone")
         case TimeoutError():
             return ApiError(504, str(error), "timeout")
         case EngineError():
@@ -61,6 +66,8 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def _from_validation(error: ValidationError) -> ApiError:
+    if error.error_count() > _MOST_FAULTS:
+        return ApiError(400, f"{error.error_count():,} fields are invalid or not supported", "invalid_value")
     first = error.errors(include_url=False, include_input=False)[0]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])[1:] or "body"
     if first["type"] == "extra_forbidden":

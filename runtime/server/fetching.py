@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import socket
 import time
+from contextlib import closing, suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import aiohttp
 from aiohttp.abc import AbstractResolver
 
-from runtime import InputError, fetch_within
+from runtime import Cancellation, InputError, RequestCancelledError, fetch_within
 from runtime.server.settings import Settings
 
 _MAX_REDIRECTS = 5
@@ -30,8 +31,11 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
 class Fetcher:
     """For one request, whose URLs share one allowance of time. It blocks, so it is never called on an event loop."""
 
-    def __init__(self, settings: Settings, resolver: AbstractResolver | None = None) -> None:
+    def __init__(
+        self, settings: Settings, resolver: AbstractResolver | None = None, cancellation: Cancellation | None = None
+    ) -> None:
         self._settings, self._resolver = settings, resolver
+        self._cancellation = cancellation or Cancellation()
         self._seconds_left = settings.fetch_timeout
         self._refused = False
 
@@ -43,7 +47,9 @@ class Fetcher:
             raise InputError("this server does not fetch URLs: send the file itself")
         began, self._refused = time.monotonic(), False
         try:
-            return asyncio.run(asyncio.wait_for(self._download(location, limit), self._seconds_left))
+            return self._run(location, limit)
+        except asyncio.CancelledError:
+            raise RequestCancelledError from None
         except InputError:
             raise
         except TimeoutError:
@@ -55,7 +61,19 @@ class Fetcher:
         finally:
             self._seconds_left -= time.monotonic() - began
 
-    async def _download(self, url: str, limit: int) -> bytes:
+    def _run(self, url: str, limit: int) -> bytes:
+        """Not `asyncio.run`, which at its end would wait for a name server that does not answer."""
+        with closing(asyncio.new_event_loop()) as loop:
+            download = loop.create_task(asyncio.wait_for(self._download(url, limit), self._seconds_left))
+
+            def cancel() -> None:
+                with suppress(RuntimeError):  # the loop has just been closed
+                    loop.call_soon_threadsafe(download.cancel)
+
+            with self._cancellation.calling(cancel):
+                return b"".join(loop.run_until_complete(download))
+
+    async def _download(self, url: str, limit: int) -> list[bytes]:
         connector = aiohttp.TCPConnector(resolver=self._resolver, socket_factory=self._socket_for)
         async with (
             aiohttp.ClientSession(connector=connector, headers=_HEADERS, auto_decompress=False) as session,
@@ -63,11 +81,13 @@ class Fetcher:
         ):
             if response.status != 200:
                 raise InputError(f"cannot be fetched: its server answered {response.status}")
-            data = bytearray()
-            while max(len(data), response.content_length or 0) <= limit:
+            pieces: list[bytes] = []  # joined without the GIL, which a bytearray's copy would hold
+            size = 0
+            while max(size, response.content_length or 0) <= limit:
                 if not (piece := await response.content.readany()):
-                    return bytes(data)
-                data += piece
+                    return pieces
+                pieces.append(piece)
+                size += len(piece)
         raise InputError(f"is larger than the {limit:,} bytes left of the request's limit")
 
     def _socket_for(self, target: aiohttp.AddrInfoType) -> socket.socket:

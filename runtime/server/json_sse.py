@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
+import logging
+import secrets
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any, Self
 
-import numpy as np
-from pydantic import BaseModel, ConfigDict, model_validator
+import pybase64
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import from_json, to_json
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from runtime import Usage
+from runtime.server import large_json
+from runtime.server.context import CURRENT
 from runtime.server.errors import ApiError, as_api_error, invalid
 
 Json = dict[str, Any]
 
-# A value takes some 30 times more memory than the three bytes that it can be written in.
-_MAX_SEPARATORS = 1_000_000
+# Few, since they take turns at the GIL with the event loop.
+_PARSERS = ThreadPoolExecutor(2, "omni-parse")
+
+logger = logging.getLogger(__name__)
 
 
 class Fields(BaseModel):
@@ -37,24 +45,39 @@ class Fields(BaseModel):
     async def read(cls, request: Request) -> Self:
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(415, "send the body with Content-Type: application/json", "unsupported_media_type")
-        body = b"".join([piece async for piece in request.stream()])  # `request.body` would keep it to the end
-        return cls.model_validate(await parse_json(body))
+        return cls.model_validate(await parse_json(await _body_of(request)))
 
     def given(self, *names: str) -> Json:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
+class Salted(Fields):
+    """The base of every request that reaches the model. `Service` joins the salt to the API key."""
+
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+
+
+async def joined(pieces: list[bytes]) -> bytes:
+    """A long join lets go of the GIL, and so is worth a thread."""
+    if sum(map(len, pieces)) <= 4 * large_json.PIECE_BYTES:
+        return b"".join(pieces)
+    return await asyncio.to_thread(b"".join, pieces)
+
+
+async def _body_of(request: Request) -> bytes:
+    """`request.body` would keep it to the end."""
+    return await joined([piece async for piece in request.stream()])
+
+
 async def parse_json(body: bytes, param: str = "body") -> object:
-    if len(body) > _MAX_SEPARATORS and await asyncio.to_thread(_separators, body) > _MAX_SEPARATORS:
-        raise ApiError(413, f"the {param} has over {_MAX_SEPARATORS:,} commas and brackets", "body_too_large")
     try:
-        return from_json(body, allow_inf_nan=False, cache_strings="keys")
+        if len(body) <= large_json.PIECE_BYTES:
+            return from_json(body, allow_inf_nan=False, cache_strings="keys")
+        return await asyncio.wrap_future(_PARSERS.submit(large_json.parse, body, CURRENT.get().cancellation))
     except ValueError as error:
-        raise invalid(param, f"is not valid JSON: {error}") from None
-
-
-def _separators(body: bytes) -> int:
-    return sum(int(np.count_nonzero(np.frombuffer(body, np.uint8) == mark)) for mark in b",[{")
+        # In a large one, the line and column are those of a piece.
+        problem = str(error) if len(body) <= large_json.PIECE_BYTES else str(error).partition(" at line ")[0]
+        raise invalid(param, f"is not valid JSON: {problem}") from None
 
 
 def token_usage(usage: Usage) -> Json:
@@ -70,6 +93,31 @@ def chat_usage(usage: Usage) -> Json:
 
 def json_response(document: Json) -> Response:
     return Response(to_json(document), media_type="application/json")
+
+
+class InBase64:
+    """A file in a document for `json_response_with_files`."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+
+async def json_response_with_files(document: Json) -> Response:
+    """The files are encoded on a thread, without the GIL: half an hour of speech would stop every stream."""
+    files: list[InBase64] = []
+    mark = secrets.token_hex(16)  # no text can spell it
+
+    def set_aside(file: InBase64) -> str:
+        files.append(file)
+        return mark
+
+    first, *rest = to_json(document, fallback=set_aside).split(mark.encode())
+
+    def write() -> bytes:
+        pairs = ((pybase64.b64encode(file.data), after) for file, after in zip(files, rest, strict=True))
+        return b"".join([first, *itertools.chain.from_iterable(pairs)])
+
+    return Response(await asyncio.to_thread(write) if files else first, media_type="application/json")
 
 
 class Streamed(Response):
@@ -103,7 +151,9 @@ def event_stream(events: AsyncGenerator[Json, None], *, named: bool = False) -> 
         except Exception as error:
             if not begun:
                 raise
-            yield b"data: %b\n\n" % to_json(as_api_error(error).body())
+            told = as_api_error(error)
+            logger.warning("the stream ended with %d %s", told.status, told.code)
+            yield b"data: %b\n\n" % to_json(told.body())
         yield b"data: [DONE]\n\n"
 
     return Streamed(lines(), "text/event-stream")

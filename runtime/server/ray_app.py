@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-import gc
 from typing import Any
 
 from fastapi import FastAPI
-from pydantic import BaseModel, ConfigDict, Field
 from ray import serve
 from ray.serve.config import BackpressureConfig, RequestRouterConfig
 from ray.serve.metrics import Gauge
 
-from runtime.server.settings import DRAIN_SECONDS, KEY_VARIABLE, Settings
+from runtime.server.config_file import Arguments
+from runtime.server.logs import start_logging
+from runtime.server.settings import KEY_VARIABLE, Settings
 
 # Requests with the same X-Session-Id go to the same replica, for as long as it lives and has room.
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-
-
-class Arguments(BaseModel):
-    """What `serve run` or a Serve config may pass to `build`."""
-
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
-
-    model: str
-    replicas: int = Field(1, ge=1)
-    gpus: int = Field(1, ge=0, le=1)  # of each replica
-    cpus: float = 4
-    no_api_key: bool = False
-    loading: dict[str, Any] = Field({})  # for `Omni.from_pretrained`
-    settings: dict[str, Any] = Field({})
 
 
 @serve.ingress()
@@ -39,13 +25,13 @@ class Replica:
         # The process that deploys has no use for torch.
         from runtime import Omni
         from runtime.server.app import create_app
-        from runtime.server.middleware.access_log import start_logging
+        from runtime.server.startup import favour_streams
 
-        start_logging()
+        start_logging(settings)
         self._omni = Omni.from_pretrained(model, **loading)
-        self._app = create_app(self._omni, settings)
+        self._app = create_app(self._omni, settings, echo_request_id=False)  # Ray's proxy does
         self._gauges: dict[str, Gauge] = {}
-        gc.freeze()
+        favour_streams()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -75,7 +61,7 @@ def build(given: dict[str, Any]) -> serve.Application:
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=1),
         request_router_config=RequestRouterConfig.model_validate({"request_router_class": _ROUTER}),
         health_check_period_s=2,
-        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=settings.drain_seconds,
         logging_config={"enable_access_log": False},
     )
     loading = {"device": "cuda" if arguments.gpus else "cpu"} | arguments.loading

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from enum import IntEnum
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from starlette.requests import HTTPConnection
 from runtime import AUDIO_FORMATS, Event, Events, Limits, Omni, Reply, Segment, Transcript, encode_audio
 from runtime.server.audio_ids import AudioIds
 from runtime.server.client_secrets import ClientSecrets
+from runtime.server.context import CURRENT
 from runtime.server.errors import invalid
 from runtime.server.fetching import Fetcher
 from runtime.server.metrics import Metrics
@@ -23,6 +24,16 @@ from runtime.server.settings import Settings
 T = TypeVar("T")
 
 _WARM_UP_SAMPLES = 24_000  # a second
+_LONG_TEXT = 500_000  # characters; more than nearly any prompt that fits
+
+
+class _Work(IntEnum):
+    """What preparing a request takes, from the least. Each has its own threads, and so never waits for a heavier."""
+
+    TEXT = 0
+    SOUND = 1
+    PICTURES = 2
+    SLOW = 3  # videos, URLs and very long text
 
 
 class _Threads:
@@ -53,42 +64,40 @@ class Service:
         self.calls = 0  # open on /v1/realtime
         self.metrics.open_calls.set_function(lambda: self.calls)
         self.stopping = asyncio.Event()  # calls then end, each after its reply
-        self._quick = _Threads(settings.decode_threads, "omni-decode")
-        self._slow = _Threads(settings.decode_threads, "omni-decode-slow")
+        self._preparing = {work: _Threads(settings.decode_threads, f"omni-{work.name.lower()}") for work in _Work}
         self._transcribing = _Threads(settings.transcription_threads, "omni-transcribe")
 
-    def input_options(self) -> dict[str, Any]:
-        """What every call that takes a client's media must be given."""
-        return {"fetch": Fetcher(self.settings), "limits": Limits(bytes=self.settings.max_media_bytes)}
+    def input_options(self, cache_salt: str | None = None) -> dict[str, Any]:
+        """What every call that takes a client's messages or media must be given. `cache_salt` is the client's own."""
+        context = CURRENT.get()
+        return {
+            "fetch": Fetcher(self.settings, cancellation=context.cancellation),
+            "limits": Limits(bytes=self.settings.max_media_bytes),
+            "cancellation": context.cancellation,
+            "cache_salt": context.cache_salt(cache_salt),
+        }
 
-    async def stream(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> AsyncGenerator[Event, None]:
-        """Videos and URLs have threads of their own, so that a spoken question never waits behind them."""
-        pool = self._slow if any(_is_slow(message.get("content")) for message in messages) else self._quick
-        starting = await pool.start(
-            partial(self.omni.stream, messages, **self._bounded(options), **self.input_options())
-        )
+    def stream(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> AsyncGenerator[Event, None]:
+        options = self._bounded(options) | self.input_options(options.get("cache_salt"))
+        return self._events(_work_for(messages), partial(self.omni.stream, messages, **options))
+
+    def speak(self, text: str, **options: Any) -> AsyncGenerator[Event, None]:
+        options = self._bounded(options) | {"cache_salt": CURRENT.get().cache_salt(options.get("cache_salt"))}
+        return self._events(_Work.TEXT, partial(self.omni.speak, text, **options))
+
+    async def _events(self, work: _Work, start: Callable[[], Events]) -> AsyncGenerator[Event, None]:
+        starting = await self._preparing[work].start(start)
         try:
             async for event in await asyncio.wrap_future(starting):
                 yield self._measured(event)
         finally:
-            starting.add_done_callback(_close)  # decoding cannot be interrupted, so this may come later
-
-    async def speak(self, text: str, **options: Any) -> AsyncGenerator[Event, None]:
-        with self.omni.speak(text, **self._bounded(options)) as events:
-            async for event in events:
-                yield self._measured(event)
+            starting.add_done_callback(_close)  # decoding stops only at its next step, so this may come later
 
     async def transcribe(self, audio: object, **options: Any) -> AsyncGenerator[Segment | Transcript, None]:
-        """Each segment, and last the whole. Closing it ends the work at the next segment."""
-        loop, abandoned = asyncio.get_running_loop(), threading.Event()
+        """Each segment, and last the whole."""
         segments: asyncio.Queue[Segment | None] = asyncio.Queue()
-
-        def post(segment: Segment) -> None:
-            if abandoned.is_set():
-                raise CancelledError
-            loop.call_soon_threadsafe(segments.put_nowait, segment)
-
-        options |= self.input_options() | {"progress": False, "on_segment": post}
+        post = partial(asyncio.get_running_loop().call_soon_threadsafe, segments.put_nowait)
+        options |= self.input_options(options.get("cache_salt")) | {"progress": False, "on_segment": post}
         work = asyncio.wrap_future(await self._transcribing.start(partial(self.omni.transcribe, audio, **options)))
         work.add_done_callback(lambda _: segments.put_nowait(None))
         try:
@@ -97,7 +106,6 @@ class Service:
             self.metrics.count(work.result().usage)
             yield work.result()
         finally:
-            abandoned.set()
             work.cancel()
 
     def warm_up(self) -> None:
@@ -130,12 +138,28 @@ def service_of(connection: HTTPConnection) -> Service:
     return service
 
 
-def _is_slow(content: object) -> bool:
-    if isinstance(content, Mapping):
-        return any(key.startswith("video") or (key != "text" and _is_slow(value)) for key, value in content.items())
-    if isinstance(content, list):
-        return any(_is_slow(part) for part in content if isinstance(part, Mapping))
-    return isinstance(content, str) and content[:8].lower().startswith(("http://", "https://"))
+def _work_for(messages: Sequence[Mapping[str, Any]]) -> _Work:
+    """The messages have not been checked yet. It looks no deeper than a medium can stand."""
+    work, characters = _Work.TEXT, 0
+    for content in filter(None, (message.get("content") for message in messages)):
+        for part in content if isinstance(content, list) else [content]:
+            text = part.get("text") if isinstance(part, dict) else part
+            if isinstance(text, str):
+                characters += len(text)
+            elif isinstance(part, dict):
+                work = max(work, _work_for_medium(part))
+    return _Work.SLOW if characters > _LONG_TEXT else work
+
+
+def _work_for_medium(part: dict[str, Any]) -> _Work:
+    names = [name for name in (*part, part.get("type")) if isinstance(name, str)]
+    wrapped = [inner for value in part.values() if isinstance(value, dict) for inner in value.values()]
+    starts = [value[:8].lower() for value in (*part.values(), *wrapped) if isinstance(value, str)]
+    if any(start.startswith(("http://", "https://")) for start in starts):
+        return _Work.SLOW
+    if any(name.startswith("video") for name in names):
+        return _Work.SLOW
+    return _Work.PICTURES if any(name.startswith("image") for name in names) else _Work.SOUND
 
 
 def _close(starting: Future[Events]) -> None:

@@ -6,20 +6,25 @@ import asyncio
 import gc
 import ipaddress
 import logging
+import os
 import resource
 import signal
 import socket
+import sys
+import threading
 
 import uvicorn
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from runtime import Omni
 from runtime.server.app import create_app
-from runtime.server.middleware.access_log import start_logging
 from runtime.server.settings import KEY_VARIABLE, Settings
 
 _MAX_WEBSOCKET_MESSAGE = 32 << 20
 _KEEP_ALIVE_SECONDS = 75  # longer than balancers keep a connection, so that it is they who close it
+_FAREWELL_SECONDS = 1  # after the drain, for clients to take their errors
+_EXIT_SECONDS = 4  # after the drain, for the process to end
+_SWITCH_SECONDS = 0.0002
 
 logger = logging.getLogger(__name__)
 
@@ -54,14 +59,32 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._stopping.set()
+        last_resort = threading.Timer((self.config.timeout_graceful_shutdown or 0) + _EXIT_SECONDS, _exit_now)
+        last_resort.daemon = True
+        last_resort.start()
         await super().shutdown(sockets)
+        if cut_off := self.server_state.tasks:
+            await asyncio.wait(cut_off, timeout=_FAREWELL_SECONDS)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        gc.freeze()  # or each full collection would walk all of torch while streams wait
+        favour_streams()
         for listener in sockets or ():
             host, port, *_ = listener.getsockname()
             logger.info("ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+
+def favour_streams() -> None:
+    """Settings of the whole process, for once the model is loaded."""
+    gc.freeze()  # or each full collection would walk all of torch while streams wait
+    # After each system call the event loop waits this long for a busy thread's GIL. Python's own 5 ms add up.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+
+
+def _exit_now() -> None:
+    """Python would wait for a thread in a call that nothing can interrupt, such as a look-up or one huge picture."""
+    logger.warning("exiting without waiting for the last threads")
+    os._exit(0)
 
 
 def _is_not_cancellation(record: logging.LogRecord) -> bool:
@@ -69,9 +92,8 @@ def _is_not_cancellation(record: logging.LogRecord) -> bool:
     return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
 
 
-def serve(omni: Omni, settings: Settings, listener: socket.socket, drain_seconds: int) -> None:
-    """Returns after SIGTERM, once the requests in progress have ended or `drain_seconds` have passed."""
-    start_logging()
+def serve(omni: Omni, settings: Settings, listener: socket.socket) -> None:
+    """Returns after SIGTERM, once the requests in progress have ended or the drain is over."""
     logger.info("the model was %s", omni.startup)
     logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
     # Each request takes a socket and one or two descriptors, and the usual soft limit is 1,024.
@@ -87,7 +109,7 @@ def serve(omni: Omni, settings: Settings, listener: socket.socket, drain_seconds
         log_level="warning",  # below that it logs paths and queries
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=drain_seconds,
+        timeout_graceful_shutdown=settings.drain_seconds,
         ws_max_size=min(settings.max_body_bytes, _MAX_WEBSOCKET_MESSAGE),
         ws_per_message_deflate=False,
     )

@@ -12,6 +12,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from runtime.server.client_secrets import ClientSecrets, Grant
+from runtime.server.context import CURRENT
 from runtime.server.errors import ApiError
 from runtime.server.settings import Settings
 
@@ -47,6 +48,7 @@ class AuthMiddleware:
                 self._check_host(host)
             if scope["type"] != "http" or not KEYLESS_PATH.fullmatch(route_path(scope)):
                 scope["grant"] = self._grant(headers.get("authorization", ""), scope)
+                CURRENT.get().api_key = scope["grant"].key
         await self._app(scope, receive, send)
 
     def _check_origin(self, origin: str | None, host: str) -> None:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+from contextlib import nullcontext
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runtime import BusyError
+from runtime.server.context import CURRENT
 from runtime.server.errors import ApiError
 from runtime.server.metrics import Metrics
 from runtime.server.middleware.auth import route_path
+from runtime.server.middleware.read_ahead import reading_ahead
 from runtime.server.settings import Settings
 
 _PROBES = ("/health", "/metrics")  # they must answer when the server is full
+_PIECE_BYTES = 1 << 20  # of a reply; each layer below copies it
 
 
 class ClientGoneError(Exception):
@@ -59,9 +63,12 @@ class _LimitedRequest:
     async def run(self, scope: Scope) -> None:
         if (declared := Headers(scope=scope).get("content-length", "")).isdecimal():
             self._check_size(int(declared))
-        receive = self._receive if scope["type"] == "http" else self._next_message
+        is_http = scope["type"] == "http"
+        reading = (
+            nullcontext(self._receive) if is_http else reading_ahead(self._next_message, CURRENT.get().cancellation)
+        )
         try:
-            async with self._life:
+            async with self._life, reading as receive:
                 await self._limits.app(scope, receive, self._send)
         except TimeoutError:
             if self._life.expired():
@@ -102,6 +109,14 @@ class _LimitedRequest:
         return message
 
     async def _send(self, message: Message) -> None:
+        body = message.get("body", b"")
+        starts = range(0, len(body), _PIECE_BYTES)
+        for start in starts[:-1]:
+            await self._send_piece({**message, "body": body[start : start + _PIECE_BYTES], "more_body": True})
+            await asyncio.sleep(0)
+        await self._send_piece({**message, "body": body[starts[-1] :]} if len(starts) > 1 else message)
+
+    async def _send_piece(self, message: Message) -> None:
         stalled = self._loop.call_later(self._settings.client_timeout, self._abandon)
         try:
             await self._deliver(message)

@@ -9,6 +9,7 @@ from typing import Literal
 
 import av
 import numpy as np
+import pybase64
 from numpy.typing import NDArray
 
 from runtime import Resampler, encode_audio
@@ -32,7 +33,7 @@ class Format(Fields):
 
 def from_base64(text: str, param: str) -> bytes:
     try:
-        return base64.b64decode(text, validate=True)
+        return pybase64.b64decode(text, validate=True)
     except (binascii.Error, ValueError):
         raise invalid(param, "is not base64") from None
 

@@ -179,7 +179,7 @@ class Connection:
         session = self._session.changed(asked.changes())
         options = session.settings(self._service)
         if (history := asked.history(session.audio.input.format)) is not None:
-            options |= self._service.input_options()
+            options |= self._service.input_options(session.cache_salt)
         remember = asked.conversation == "auto"
         self._asked[name] = _Asked(session, asked.metadata, self._items if remember else Items(lambda *_, **__: None))
         try:

@@ -54,7 +54,7 @@ async def realtime(websocket: WebSocket) -> None:
     session = Session.opening(service).changed(intent | grant_of(websocket).session)
     service.calls += 1
     try:
-        call = await asyncio.to_thread(service.omni.live, **session.settings(service), **service.input_options())
+        call = await asyncio.to_thread(service.omni.live, **service.input_options() | session.settings(service))
         protocol = _PROTOCOL if _PROTOCOL in websocket.scope.get("subprotocols", ()) else None
         await Connection(websocket, service, session, call).run(protocol)
     finally:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from runtime.server.context import CURRENT
 from runtime.server.json_sse import Fields, Json
 from runtime.server.realtime.audio_codec import Format
 from runtime.server.realtime.outbox import new_id
@@ -150,6 +151,7 @@ class Session(Sampling, SpeechSampling):
             choose_voice(self.audio.output.voice, service.omni.voices, "audio.output.voice") if self.speaks else None
         )
         return {name: getattr(self, name) for name in _EXTRAS} | {
+            "cache_salt": CURRENT.get().cache_salt(self.cache_salt),
             "instructions": self.instructions,
             "voice": voice,
             "tools": tools if tools and self.tool_choice == "auto" else None,

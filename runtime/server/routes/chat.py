@@ -24,7 +24,7 @@ from runtime import (
     encode_audio,
 )
 from runtime.server.audio_ids import KEPT_SECONDS
-from runtime.server.json_sse import Json, chat_usage, event_stream, json_response
+from runtime.server.json_sse import InBase64, Json, chat_usage, event_stream, json_response_with_files
 from runtime.server.routes.chat_request import ChatRequest
 from runtime.server.routes.replies import logprob_entries, reasoning_tokens, reply_events
 from runtime.server.service import Service, service_of
@@ -49,7 +49,7 @@ class _Completion:
 
     def __init__(self, service: Service, asked: ChatRequest) -> None:
         self._service, self.asked = service, asked
-        self._question = asked.question(service.omni, service.audio_ids.restore(asked.messages))
+        self._question = asked.question(service.omni, service.audio_ids.restore(asked.messages, asked.cache_salt))
         name, now = secrets.token_hex(16), int(time.time())
         self._header = {"id": f"chatcmpl-{name}", "created": now, "model": service.settings.model_name}
         self._audio_header = {"id": f"audio_{name}", "expires_at": now + KEPT_SECONDS}
@@ -66,7 +66,7 @@ class _Completion:
             choice = {"index": index, "message": await self._message(reply), "logprobs": _logprobs(reply.logprobs)}
             choices.append(choice | _ending(reply))
         body = {"object": "chat.completion", "choices": choices, "usage": self._usage()}
-        return json_response(self._header | body | self._stage_metrics())
+        return await json_response_with_files(self._header | body | self._stage_metrics())
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         for index in range(self.asked.n):
@@ -83,7 +83,7 @@ class _Completion:
             message["content"] = reply.text or None
         if reply.audio is not None:
             file = await asyncio.to_thread(encode_audio, reply.audio, self.asked.audio.format)
-            message["audio"] = self._audio_header | {"data": _base64(file), "transcript": reply.text}
+            message["audio"] = self._audio_header | {"data": InBase64(file), "transcript": reply.text}
         return message
 
     async def _choice_chunks(self, index: int) -> AsyncGenerator[Json, None]:
@@ -124,7 +124,7 @@ class _Completion:
                 if isinstance(event, Reply):
                     self._replies.append(event)
                     if self.asked.speaks:
-                        self._service.audio_ids.keep(str(self._audio_header["id"]), event.text)
+                        self._service.audio_ids.keep(str(self._audio_header["id"]), event.text, self.asked.cache_salt)
                 yield event
 
     def _chunk(self, index: int, delta: Json, **fields: object) -> Json:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
 from runtime import SpeechOptions, TextOptions
 from runtime.server.errors import invalid
-from runtime.server.json_sse import Fields, Json
+from runtime.server.json_sse import Fields, Json, Salted
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ def fields_of(options: type, *, within: type | None = None) -> type[Fields]:
     """A request field for each of these options of the Python API, which checks their ranges."""
     allowed = (within or options).__annotations__
     fields: Json = {name: (kind, None) for name, kind in get_type_hints(options).items() if name in allowed}
-    return create_model(options.__name__, __base__=Fields, **fields)
+    return create_model(options.__name__, __base__=Salted, **fields)
 
 
 def refused(advice: str, *harmless: object) -> AfterValidator:

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from runtime import AUDIO_FORMATS, AudioChunk, AudioFormat, Reply, StreamEncoder
 from runtime.server.errors import ApiError
-from runtime.server.json_sse import Json, Streamed, event_stream, token_usage
+from runtime.server.json_sse import Json, Streamed, event_stream, joined, token_usage
 from runtime.server.routes.reply_request import SpeechSampling
 from runtime.server.service import Service, service_of
 from runtime.server.voices import VoiceName, choose_voice
@@ -68,7 +68,7 @@ async def _pieces(service: Service, asked: SpeechRequest) -> AsyncGenerator[byte
 async def _whole(pieces: AsyncGenerator[bytes | Reply, None], media_type: str) -> Response:
     *parts, reply = [piece async for piece in pieces]
     assert isinstance(reply, Reply)
-    body = b"".join(part for part in parts if isinstance(part, bytes))
+    body = await joined([part for part in parts if isinstance(part, bytes)])
     return Response(body, headers={"x-finish-reason": reply.finish_reason}, media_type=media_type)
 
 
