@@ -89,7 +89,7 @@ def recording(omni: Omni, samples: Samples, last_word: float) -> Iterator[Json]:
     noise = np.random.default_rng(0).normal(0, samples.std() / 10, len(sound)).astype(np.float32)
     forms = {
         "plain": Utterance(sound, last_word),
-        "20 dB quieter": Utterance(sound / 10, last_word),
+        "20 dB quieter": Utterance(sound * np.float32(0.1), last_word),
         "white noise, 20 dB down": Utterance(sound + noise, last_word),
         "8 kHz": Utterance(soxr.resample(sound, RATE, 8000), last_word, rate=8000),
     }
