@@ -1,11 +1,13 @@
 """The wheel as a user gets it: in a new environment with the newest versions allowed, and run outside the checkout.
 
-It is run beside a user's own `models` and `kernels` folders. Ray is left out: its tests' guards depend on its pin.
+The Dockerfile's own commands build and install it. It is run beside a user's own `models` and `kernels` folders.
+Ray is left out: its tests' guards depend on its pin.
 """
 
 import base64
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -22,29 +24,40 @@ from tests.server.asking import decoded
 
 ROOT = Path(__file__).parents[1]
 MODEL = ("--model", "random:tiny", "--device", "cpu")
+DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
 
 
-def run(*command):
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+def run(*command, **where):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **where)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def installed(tmp_path_factory):
     """By way of the sdist, from a copy with no earlier builds, so that a file missing from either shows."""
-    folder = tmp_path_factory.mktemp("build")
-    litter = shutil.ignore_patterns(".*", "build", "dist", "results", "*.so", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=litter)
-    run(find_uv_bin(), "build", "--python", sys.executable, "--out-dir", folder, folder / "source")
-    [built] = folder.glob("*.whl")
-    return built
+    folder = tmp_path_factory.mktemp("install")
+    litter = [pattern.removeprefix("**/") for pattern in (ROOT / ".dockerignore").read_text().split()]
+    shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=shutil.ignore_patterns(*litter))
+    (folder / "uv").symlink_to(find_uv_bin())
+    arguments = {
+        "PATH": f"{folder}:{os.environ['PATH']}",
+        "PYTHON": sys.executable,
+        "EXTRAS": "server",  # CuPy is optional, and this shows it
+        "WHEELS": f"{folder}/wheels",
+        "ENVIRONMENT": f"{folder}/environment",
+    }
+    [commands] = re.findall(r"^RUN (uv .*)", DOCKERFILE, re.MULTILINE)
+    done = run("sh", "-c", commands, cwd=folder / "source", env=os.environ | arguments)
+    print(done.stderr[-4000:])  # the versions, for the report of a failure
+    yield folder
+    shutil.rmtree(folder)  # gigabytes, which pytest would keep
 
 
 @pytest.fixture(scope="module")
-def programs(wheel, tmp_path_factory):
+def programs(installed, tmp_path_factory):
     """The new environment's `bin`, with the working directory and the variables of a user who has just made it."""
-    environment, home = tmp_path_factory.mktemp("environment"), tmp_path_factory.mktemp("home")
+    environment, home = installed / "environment", tmp_path_factory.mktemp("home")
     for name in ("models", "kernels"):
         (home / name).mkdir()
         (home / name / "__init__.py").write_text("raise SystemExit('the wrong package')")
@@ -53,13 +66,10 @@ def programs(wheel, tmp_path_factory):
     (home / "film.mp4").write_bytes(media.video_file(media.numbered_frames(20), 10, soundtrack=media.sound(2)))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
-        run(find_uv_bin(), "venv", "--python", sys.executable, environment)
-        installed = run(find_uv_bin(), "pip", "install", "--python", environment, f"{wheel}[server]", "openai")
-        print(installed.stderr)  # the versions, for the report of a failure
+        run(find_uv_bin(), "pip", "install", "--python", environment, "openai")
         patch.setenv("PYTHONPATH", os.fspath(home))
         patch.delenv("TRITON_INTERPRET")
         yield environment / "bin"
-    shutil.rmtree(environment)  # gigabytes, which pytest would keep
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +78,8 @@ def server(programs):
         yield running
 
 
-def test_the_wheel_holds_one_package_and_its_data(wheel):
+def test_the_wheel_holds_one_package_and_its_data(installed):
+    [wheel] = installed.glob("wheels/*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.partition("/")[0] for name in names if ".dist-info/" not in name} == {"runtime"}
     for data in ("kernels/tuned.json", "cuda/mtp.cu", "server/realtime/page.html", "py.typed"):
@@ -80,6 +91,12 @@ def test_the_environment_has_the_wheel_and_no_other_extra(programs):
     assert Path(run(programs / "python", "-c", program).stdout).is_relative_to(programs.parent)
     listed = json.loads(run(find_uv_bin(), "pip", "list", "--python", programs.parent, "--format", "json").stdout)
     assert {package["name"] for package in listed}.isdisjoint({"ray", "transformers"})
+
+
+def test_the_containers_health_check_passes_beside_a_server(programs, server):
+    [check] = re.findall(r"^HEALTHCHECK .* CMD (.*)", DOCKERFILE, re.MULTILINE)
+    program, *arguments = json.loads(check.replace(":8000/", f":{server.port}/"))
+    run(programs / program, *arguments)
 
 
 def test_chat_answers_a_video_and_an_mp3_aloud(programs):

@@ -54,7 +54,7 @@ def serving(
 
         def ready() -> re.Match[str] | None:
             assert process.poll() is None, log.read_text()
-            return re.search(r"ready at (http://.*:(\d+))\n", log.read_text())
+            return re.search(r'ready at (http://\S*:(\d+))[\n"]', log.read_text())
 
         try:
             url, port = eventually(ready, 1800).groups()

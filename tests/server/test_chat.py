@@ -11,6 +11,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from bench.support import media
 from runtime.server.audio_ids import AudioIds
+from runtime.server.context import serving_request
 from runtime.server.errors import ApiError
 from tests.server.asking import (
     CHAT,
@@ -111,6 +112,7 @@ def test_a_later_turn_may_name_its_audio_alone(server, client):
     assert refusal(follow({"audio": {"id": "audio_0"}}))["param"] == "messages[1].audio.id"
 
 
+@serving_request()
 def test_the_oldest_spoken_turns_make_room():
     turns = AudioIds(most_bytes=100_000)
     for number in range(1000):

@@ -1,3 +1,5 @@
+import asyncio
+
 import httpx
 import openai
 import pytest
@@ -7,6 +9,7 @@ from starlette.routing import WebSocketRoute
 from starlette.testclient import TestClient, WebSocketDenialResponse
 
 from runtime.cli import MISUSED, main
+from runtime.server.client_secrets import ClientSecrets
 from runtime.server.metrics import Metrics
 from runtime.server.middleware.access_log import AccessLogMiddleware
 from runtime.server.middleware.auth import KEY_PROTOCOL, AuthMiddleware
@@ -81,8 +84,8 @@ def test_websockets_meet_the_same_rules(omni):
     def client(**chosen):
         settings, metrics = Settings(max_requests=1, **chosen), Metrics(omni)
         layers = [
-            Middleware(AccessLogMiddleware, metrics),
-            Middleware(AuthMiddleware, settings),
+            Middleware(AccessLogMiddleware, metrics, asyncio.Event()),
+            Middleware(AuthMiddleware, settings, ClientSecrets(settings.api_keys)),
             Middleware(LimitsMiddleware, settings, metrics),
         ]
         return TestClient(Starlette(routes=[WebSocketRoute("/", wait)], middleware=layers))

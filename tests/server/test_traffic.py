@@ -5,7 +5,7 @@ import signal
 import socket
 import threading
 import time
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from contextlib import ExitStack, aclosing
 
 import httpx
@@ -16,10 +16,11 @@ import pytest
 from bench.support import media, speech
 from bench.support.serving import serving
 from bench.support.waiting import eventually
-from runtime import BusyError, Segment
+from runtime import BusyError, RequestCancelledError, Segment
+from runtime.server.context import serving_request
 from runtime.server.metrics import Metrics
 from runtime.server.middleware.limits import ClientGoneError, LimitsMiddleware
-from runtime.server.service import Service
+from runtime.server.service import Service, _Work
 from runtime.server.settings import Settings
 from tests.server.asking import CHAT, ENDLESS, HELLO, SPOKEN, lengths, refusal, send_raw, settle, status_of, uri, user
 from tests.server.conftest import ENGINE, MAX_BODY_BYTES, MAX_REQUESTS, SMALL
@@ -63,12 +64,13 @@ def test_leaving_a_transcription_ends_its_work(omni, monkeypatch):
     def noting(*arguments, **options):
         try:
             outcome.set_result(transcribe(*arguments, **options))
-        except CancelledError:
+        except RequestCancelledError:
             outcome.set_result("ended early")
 
     async def leave():
-        async with aclosing(Service(omni, Settings()).transcribe(recording)) as made:
-            assert isinstance(await anext(made), Segment)
+        with serving_request():
+            async with aclosing(Service(omni, Settings()).transcribe(recording)) as made:
+                assert isinstance(await anext(made), Segment)
         assert await asyncio.wrap_future(outcome) == "ended early"
 
     monkeypatch.setattr(omni, "transcribe", noting)
@@ -167,7 +169,8 @@ def test_a_question_does_not_wait_behind_videos_and_their_threads_are_bounded(om
         return stream(HELLO, **options)
 
     async def ask(messages, tokens):
-        return [event async for event in service.stream(messages, voice=None, **lengths(tokens))]
+        with serving_request():
+            return [event async for event in service.stream(messages, voice=None, **lengths(tokens))]
 
     async def crowd():
         videos = [asyncio.create_task(ask(user({"type": "video", "video": "data:,"}), 1900)) for _ in range(9)]
@@ -181,7 +184,7 @@ def test_a_question_does_not_wait_behind_videos_and_their_threads_are_bounded(om
         asyncio.run(crowd())
     finally:
         gate.set()
-    service._slow._executor.shutdown()
+    service._preparing[_Work.SLOW]._executor.shutdown()
     assert len(decoding) == 2
     eventually(lambda: omni.health().running == 0, 2)
 

@@ -1,0 +1,237 @@
+"""One caller can neither learn from another nor hold it up. bench/neighbours.py times the same requests."""
+
+import asyncio
+import json
+import socket
+from contextlib import ExitStack
+
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic_core import from_json
+from websockets.sync.client import connect
+
+from bench.support import heavy, media, speech
+from bench.support.serving import serving
+from bench.support.waiting import eventually
+from runtime import Cancellation, RequestCancelledError
+from runtime.inputs import audio, images, sources, video
+from runtime.server import large_json
+from runtime.server.context import serving_request
+from runtime.server.errors import ApiError
+from runtime.server.json_sse import parse_json
+from tests.server.asking import CHAT, HELLO, SPOKEN, b64, lengths, refusal, settle, user
+from tests.server.conftest import SMALL
+
+A, B = "sk-first", "sk-second"
+PROMPT = "My PIN is 4821, and I have told it to nobody at all. " * 2
+
+
+@pytest.fixture(scope="module")
+def shared():
+    """Two keys, one thread for each kind of work, and no cyclic collector."""
+    options = "--decode-threads=1", "--transcription-threads=1", "--allow-media-network=127.0.0.1"
+    with serving("random:tiny", *SMALL, *options, key=f"{A},{B}", module="bench.support.uncollected") as server:
+        yield server
+
+
+def post(server, key, path, **sent):
+    return server.http.post(path, headers={"authorization": f"Bearer {key}"}, **sent)
+
+
+def calling(server, key):
+    address = f"ws://127.0.0.1:{server.port}/v1/realtime"
+    return connect(address, proxy=None, additional_headers={"authorization": f"Bearer {key}"}, max_size=None)
+
+
+def chat(server, key, salted):
+    post(server, key, CHAT, json={"messages": user(PROMPT), "max_tokens": 1} | salted).raise_for_status()
+
+
+def respond(server, key, salted):
+    post(server, key, "/v1/responses", json={"input": f"1. {PROMPT}", "max_tokens": 1} | salted).raise_for_status()
+
+
+def transcribe(server, key, salted):
+    form = {"data": {"max_tokens": 1} | salted, "files": {"file": media.wav(speech.babble(2))}}
+    post(server, key, "/v1/audio/transcriptions", **form).raise_for_status()
+
+
+def call(server, key, salted):
+    """By way of a client secret, and with an update that does not mention the salt."""
+    secret = post(server, key, "/v1/realtime/client_secrets", json={"session": salted}).json()["value"]
+    with calling(server, secret) as connection:
+        connection.send(json.dumps({"type": "session.update", "session": {"instructions": PROMPT}}))
+        response = {"max_tokens": 1, "output_modalities": ["text"]}
+        connection.send(json.dumps({"type": "response.create", "response": response}))
+        while (event := json.loads(connection.recv(60)))["type"] != "response.done":
+            assert event["type"] != "error", event
+
+
+@pytest.mark.parametrize("ask", [chat, respond, transcribe, call])
+def test_keys_and_salts_share_no_prefix(shared, ask):
+    def hits(key, **salted):
+        before = shared.metric("omni_tokens_total", kind="cached")
+        ask(shared, key, salted)
+        return shared.metric("omni_tokens_total", kind="cached") > before
+
+    assert [hits(A), hits(A), hits(B), hits(B)] == [False, True, False, True]
+    assert [hits(A, cache_salt=B), hits(A, cache_salt=B), hits(B, cache_salt=B)] == [False, True, False]
+
+
+def test_keys_share_none_of_the_talkers_pages(shared):
+    def new_pages(key):
+        before = shared.metric("omni_cache_pages", model="talker", state="cached")
+        body = {"input": "Hi", "instructions": PROMPT, "max_audio_seconds": 0.1, "response_format": "pcm"}
+        post(shared, key, "/v1/audio/speech", json=body).raise_for_status()
+        return shared.metric("omni_cache_pages", model="talker", state="cached") > before
+
+    assert [new_pages(A), new_pages(A), new_pages(B)] == [True, False, True]
+
+
+def test_an_audio_id_is_its_keys_and_its_salts_alone(shared):
+    first = post(shared, A, CHAT, json={"messages": HELLO, "cache_salt": "x"} | SPOKEN | lengths(1, 1)).json()
+    earlier = {"role": "assistant", "audio": {"id": first["choices"][0]["message"]["audio"]["id"]}}
+    body = {"messages": [*HELLO, earlier, *HELLO], "max_tokens": 1}
+    assert post(shared, A, CHAT, json=body | {"cache_salt": "x"}).status_code == 200
+    for key, salt in (B, "x"), (A, "y"), (A, None):
+        assert "unknown" in refusal(post(shared, key, CHAT, json=body | {"cache_salt": salt}))["message"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "owner", "decoding"),
+    [
+        ("audio", media.wav(media.sound(1)), audio, "collect"),
+        ("image", media.picture_file(media.picture(64, 64)), images.ImageFile, "pixels"),
+        ("video", media.video_file(media.numbered_frames(4)), video, "scan"),
+    ],
+    ids=["audio", "image", "video"],
+)
+def test_salts_share_no_decoded_media(omni, monkeypatch, kind, file, owner, decoding):
+    decoded, original = [], getattr(owner, decoding)
+    monkeypatch.setattr(owner, decoding, lambda *given: decoded.append(salt) or original(*given))
+    for salt in ("a", "b", "a", "b"):
+        omni.chat(user({"type": kind, kind: file}), cache_salt=salt, max_tokens=1, voice=None)
+    assert decoded == ["a", "b"]
+
+
+def is_idle(server):
+    return psutil.Process(server.process.pid).cpu_percent(0.1) < 5
+
+
+@pytest.mark.parametrize(
+    ("make", "probe"),
+    [
+        (lambda: heavy.asking(*heavy.pictures(12, 12_247)), heavy.asking(*heavy.pictures(1, 64))),
+        (lambda: heavy.transcribing(heavy.silence(2)), heavy.transcribing(media.wav(media.sound(0.2) * 0))),
+    ],
+    ids=["pictures", "silence"],
+)
+def test_text_passes_heavy_work_which_stops_when_its_client_leaves(shared, make, probe):
+    """Run to its end, the work would take the one thread for far longer than the last request waits."""
+    with socket.create_connection(("127.0.0.1", shared.port)) as connection:
+        connection.sendall(make().sent(A))
+        eventually(lambda: not is_idle(shared))
+        chat(shared, B, {})
+        assert shared.metric("omni_http_requests_in_progress") == 1
+    used = psutil.Process(shared.process.pid).cpu_times().user
+    headers = {"content-type": probe.content_type}
+    assert shared.http.post(probe.path, content=probe.body, headers=headers).status_code == 200
+    assert psutil.Process(shared.process.pid).cpu_times().user - used < 1.5
+
+
+def test_a_fetch_stops_when_its_client_leaves_a_request_or_a_call(shared):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(20)
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/a.png"
+
+        def by_request(stack):
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", shared.port)))
+            connection.sendall(heavy.asking({"type": "image", "image": url}).sent(A))
+
+        def in_a_call(stack):
+            item = {"type": "message", "role": "user", "content": [{"type": "input_image", "image_url": url}]}
+            connection = stack.enter_context(calling(shared, A))
+            for event in ({"type": "conversation.item.create", "item": item}, {"type": "ping"}, {"type": "ping"}):
+                connection.send(json.dumps(event))
+
+        for ask in by_request, in_a_call:
+            with ExitStack() as stack:
+                ask(stack)
+                fetching, _ = silent.accept()
+                chat(shared, B, {})
+            with fetching:
+                fetching.settimeout(20)  # the fetch's own limit is 60
+                while fetching.recv(1 << 16):
+                    pass
+    settle(shared)
+    assert "ERROR" not in shared.log.read_text()
+
+
+def test_refused_requests_are_freed_without_the_collector(shared):
+    process = psutil.Process(shared.process.pid)
+    large = "A" * (40 << 20)  # the allocator gives anything of this size straight back
+    bodies = [
+        {"messages": user(large)},
+        {"messages": HELLO, "n": large},
+        {"messages": user({"audio": f"data:,{large}"})},
+    ]
+    chat(shared, A, {})
+    before = process.memory_info().rss
+    for body in bodies * 2:
+        refusal(post(shared, A, CHAT, json=body))
+    eventually(lambda: process.memory_info().rss - before < 120 << 20, 5)
+
+
+def test_a_long_reply_arrives_whole(shared):
+    body = {"messages": HELLO, "n": 2} | SPOKEN | lengths(1, 130)
+    response = post(shared, A, CHAT, json=body)
+    assert len(response.content) > 1 << 20
+    assert {len(choice["message"]["audio"]["data"]) // 100_000 for choice in response.json()["choices"]} == {6}
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text('a"\\/,[{é中😀\n', max_size=40),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text('a"é', max_size=4), inner, max_size=4),
+)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(VALUES, st.booleans(), st.integers(12, 20), st.integers(0, 400), st.sampled_from([b"", b'"', b"\\", b"\xff"]))
+def test_json_read_in_pieces_is_json_read_whole(value, escaped, piece, place, damage):
+    def outcome(read, *given):
+        try:
+            return read(*given)
+        except ValueError:
+            return ValueError
+
+    whole = json.dumps(value, ensure_ascii=escaped).encode()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(large_json, "PIECE_BYTES", piece)
+        patch.setattr(large_json, "_name", str)
+        assert large_json.parse(whole, Cancellation()) == value
+        damaged = whole[:place] + damage + whole[place + 1 :]
+        assert outcome(large_json.parse, damaged, Cancellation()) == outcome(from_json, damaged)
+
+
+def test_large_json_is_bounded_and_stops_with_its_request():
+    with serving_request() as context:
+        assert asyncio.run(parse_json(json.dumps(["a,[{" * 200_000]).encode())) == ["a,[{" * 200_000]
+        for document in ("[" + " " * (9 << 20), f'{{"{"a" * (1 << 20)}": 1}}', f'"{"a" * 9_000_000}é"'):
+            with pytest.raises(ApiError, match="too large"):
+                asyncio.run(parse_json(document.encode()))
+        context.cancellation.cancel()
+        with pytest.raises(RequestCancelledError):
+            asyncio.run(parse_json(json.dumps("a" * (1 << 20)).encode()))
+
+
+@pytest.mark.parametrize("piece", [4, 5, 8, 11])
+def test_base64_read_in_pieces_is_base64_read_whole(monkeypatch, piece):
+    monkeypatch.setattr(sources, "_TEXT_PIECE", piece)
+    data = bytes(range(190, 251))
+    text = b64(data)
+    spellings = text, text.rstrip("="), "\r\n".join(text), text.replace("/", "%2F").replace("=", "%3D")
+    for spelling in (*spellings, text.replace("/", "_").replace("+", "-")):
+        assert sources.read(f"data:;base64,{spelling}", None, 1000) == data
+    assert sources.read("data:," + "%ffa" * 9, None, 1000) == b"\xffa" * 9
