@@ -65,7 +65,7 @@ def test_all_speech_is_in_exactly_one_clip(loudness, seconds, most):
             spoken += np.count_nonzero(samples)
             yield samples
 
-    for start, samples in splitter.Splitter(most).split(blocks()):
+    for start, samples, _ in splitter.Splitter(most).split(blocks()):
         assert end <= start
         assert 0 < len(samples) <= most * RATE
         clipped, end = clipped + np.count_nonzero(samples), start + len(samples)
@@ -134,7 +134,7 @@ def test_text_cut_by_the_callers_limit_is_marked_and_not_sampled_again(builtin, 
 
 def spans(*blocks):
     clips = splitter.Splitter(30).split(blocks)
-    return [(start / RATE, (start + len(samples)) / RATE) for start, samples in clips]
+    return [(start / RATE, (start + len(samples)) / RATE) for start, samples, _ in clips]
 
 
 @pytest.mark.parametrize("gain", [1, 0.03])
