@@ -28,7 +28,8 @@ test-clients: setup
 	$(PYTHON) -m venv .venv/clients/pipecat && .venv/clients/pipecat/bin/pip install 'pipecat-ai[openai]==$(PIPECAT)'
 	$(PYTHON) -m venv .venv/clients/livekit && .venv/clients/livekit/bin/pip install 'livekit-agents[openai]==1.8.9'
 	$(PYTHON) -m venv .venv/clients/agents && .venv/clients/agents/bin/pip install 'openai-agents[voice]==0.30.0'
-	OMNI_CLIENTS=.venv/clients $(PYTEST) tests/live/test_frameworks.py
+	$(PYTHON) -m venv .venv/clients/langchain && .venv/clients/langchain/bin/pip install 'langchain-openai==1.7.4'
+	OMNI_CLIENTS=.venv/clients $(PYTEST) tests/live/test_frameworks.py tests/server/test_frameworks.py
 
 lint: setup
 	$(BIN)/ruff check
