@@ -152,7 +152,7 @@ class ChatOptions(ReplyOptions, MediaOptions):
     """What `Omni.chat`, `stream`, `astream` and `count_tokens` take."""
 
 
-class TranscribeOptions(SamplingOptions, _Timeout, _CacheSalt, _SourceOptions):
+class TranscribeOptions(SamplingOptions, _Timeout, _CacheSalt, _SourceOptions, total=False):
     """What `Omni.transcribe` takes, for each segment."""
 
     logprobs: int | None  # as in `ReplyOptions`; they go in each segment's `details`
