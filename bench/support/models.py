@@ -1,10 +1,13 @@
 """Test checkpoints, made once a process, and ways to run and compare them."""
 
+import contextlib
 import functools
+import json
 import tempfile
 import warnings
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -12,6 +15,7 @@ import torch
 from bench.support import checkpoint
 from runtime import Omni
 from runtime.features import generate
+from runtime.loading import presets
 
 CONFIGS = {"tiny": checkpoint.tiny_json, "unlike": checkpoint.unlike_json, "real_widths": checkpoint.real_widths_json}
 
@@ -41,6 +45,17 @@ def load(name="tiny", **settings):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*random weights")
         return Omni.from_pretrained(source, **{"device": "cpu", "max_context": 2048, "max_streams": 4} | settings)
+
+
+@contextlib.contextmanager
+def published_vocabulary(folder):
+    """Gives random:tiny the vocabulary of the checkpoint in `folder`. Load it with `tokenizer=folder`."""
+    raw, published = presets.preset_json("random:tiny"), json.loads((Path(folder) / "config.json").read_bytes())
+    for ours, theirs in ((raw, published), (raw["thinker_config"], published["thinker_config"])):
+        ours |= {name: value for name, value in theirs.items() if name.endswith("_token_id")}
+    raw["thinker_config"]["text_config"]["vocab_size"] = published["thinker_config"]["text_config"]["vocab_size"]
+    with mock.patch.object(presets, "preset_json", return_value=raw):
+        yield
 
 
 def greedy_outcomes(omni, inputs, **limits):

@@ -38,6 +38,7 @@ class Grammars:
             with self._lock:
                 self._vocabulary = self._vocabulary or self._compile_vocabulary(vocab, end_token)
             compiled = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            compiled.compute_bitmask()  # its copies inherit what this has worked out
             self._matchers.put(grammar, compiled, len(grammar))
         return compiled.deep_copy()
 

@@ -99,6 +99,16 @@ def test_reasoning_stays_out_of_the_output_and_calls_are_json_lines(capsys, monk
     assert (answer, json.loads(call)["function"], err[:4]) == ("So.", {"name": "f", "arguments": "{}"}, "Hm.\n")
 
 
+def test_chat_keeps_to_a_schema_or_calls_the_tool_named(capsys):
+    Path("schema.json").write_text('{"const": [1]}')
+    Path("tools.json").write_text('[{"type": "function", "function": {"name": "f"}}]')
+    options = ["chat", "Hi", *LOADED, "--response-format", "schema.json", "--max-tokens", "80"]
+    assert main(options) == 0
+    assert capsys.readouterr().out == "[1]\n"
+    assert main([*options, "--tools", "tools.json", "--tool-choice", "f"]) == 0
+    assert json.loads(capsys.readouterr().out)["function"] == {"name": "f", "arguments": "{}"}
+
+
 def test_speak_reads_a_pipe():
     done = python(
         "-m", "runtime.cli", "speak", *MODEL, "--max-audio-seconds", "0.16", "--seed", "0", input="Olá".encode()

@@ -13,6 +13,15 @@ struct Expected {
   std::vector<int32_t> tokens, codes;
 };
 
+// What a steered request's host answers after so many tokens: a mask or none, for one token or until a certain one.
+Steering toy_steering(uint64_t id, size_t tokens) {
+  const uint64_t bits = mix(mix(id, 1), tokens);
+  Steering steering;
+  if (bits % 4 > 0) steering.mask = {static_cast<int32_t>(bits >> 20 & bits >> 32 & 0x7FFFFFFF) | 2};
+  if (bits / 4 % 3 == 0) steering.until = 1;
+  return steering;
+}
+
 Expected alone(const Caller& caller, const EngineLimits& limits) {
   const RequestSpec& spec = caller.spec;
   Expected expected;
@@ -22,8 +31,12 @@ Expected alone(const Caller& caller, const EngineLimits& limits) {
     if (row + 1 == spec.talker.prompt_rows) speech_seen = text_seen;
   }
   std::vector<int32_t> text;
+  std::optional<Steering> steering = spec.steering;
   for (int draw = 0; draw < spec.thinker.max_tokens; ++draw) {
-    const int32_t token = toy_draw(text_seen, sampling_key(spec.seed, false, draw), draw >= spec.thinker.min_tokens);
+    const bool masked = steering && !steering->mask.empty();
+    int32_t token = toy_draw(text_seen, sampling_key(spec.seed, false, draw), masked || draw >= spec.thinker.min_tokens);
+    if (masked) token = toy_masked(token, steering->mask[0]);
+    if (steering && steering->until.value_or(token) == token) steering = toy_steering(spec.id, draw + 1);
     expected.tokens.push_back(token);
     if (token == kEndToken) break;
     text.push_back(token);
@@ -66,7 +79,7 @@ void audit(const RequestPool& request_pool, const EngineLimits& limits) {
 }
 
 struct Totals {
-  long finished = 0, aborted = 0, refused = 0, cached = 0, loaded = 0, preemptions = 0, yields = 0;
+  long finished = 0, aborted = 0, refused = 0, cached = 0, loaded = 0, preemptions = 0, yields = 0, rewinds = 0;
 } totals;
 
 void run(unsigned seed) {
@@ -84,6 +97,7 @@ void run(unsigned seed) {
   limits.packet_frames = 8;
   limits.vocode_frames = 8 << between(0, 2);
   limits.codebooks = 1;
+  limits.mask_words = 1;
   limits.frame_samples = 2;
   limits.trimmed_samples = 1;
   limits.sample_rate = 25;
@@ -107,6 +121,11 @@ void run(unsigned seed) {
     if (Request* held = simulator.scheduler.request_pool.find(between(1, 200)))
       simulator.scheduler.release(*held, simulator.now);
     totals.yields += simulator.scheduler.request_pool.count([](auto& r) { return r.slot < 0 && r.frames > 0; });
+    for (Request& r : simulator.scheduler.request_pool.requests) {
+      if (!r.awaits_steering() || between(0, 2) > 0) continue;
+      totals.rewinds += r.running() && !r.thinker.opened;
+      simulator.scheduler.steer(r, toy_steering(r.spec.id, r.tokens.size()));
+    }
     if (id > 40 || between(0, eagerness) > 0) continue;
     if (tiered) simulator.add_host_pages(between(0, 6));
     std::vector<int32_t> prompt(between(1, 60), between(1, 3));
@@ -125,6 +144,7 @@ void run(unsigned seed) {
     spec.media_end = between(0, rows);
     spec.priority = between(0, 1) ? Priority::Realtime : static_cast<Priority>(between(1, 3));
     spec.held = !between(0, 5);
+    if (!between(0, 2)) spec.steering = toy_steering(spec.id, 0);
     if (!between(0, 9)) spec.timeout = pace * between(0, 200);
     totals.refused += !simulator.submit(std::move(caller));
   }
@@ -159,5 +179,6 @@ int main(int, char** argv) {
   }
   std::printf(R"({"finished": %ld, "aborted": %ld, "refused": %ld, "cached": %ld, "preemptions": %ld, )",
               totals.finished, totals.aborted, totals.refused, totals.cached, totals.preemptions);
-  std::printf(R"("loaded": %ld, "ticks_without_a_slot": %ld})", totals.loaded, totals.yields);
+  std::printf(R"("loaded": %ld, "ticks_without_a_slot": %ld, "rewinds": %ld})", totals.loaded, totals.yields,
+              totals.rewinds);
 }

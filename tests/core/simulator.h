@@ -34,6 +34,11 @@ inline int32_t toy_draw(uint64_t seen, int32_t key, bool may_end) {
   return drawn == 0 && !may_end ? 31 : drawn;
 }
 
+inline int32_t toy_masked(int32_t drawn, int32_t mask) {
+  while (!(mask >> drawn & 1)) drawn = (drawn + 1) % 31;
+  return drawn;
+}
+
 struct Caller {
   RequestSpec spec;
   std::vector<int32_t> prompt;
@@ -232,7 +237,9 @@ class Simulator {
     const int stride = result_stride(step.shape, limits_);
     auto draw = [&](Cache& cache, int column, int rows) {
       const int slot = field(kSlot, column);
-      return cache.last[slot] = toy_draw(seen(cache, slot, rows), field(kKey, column), field(kMayEnd, column));
+      const int32_t drawn = toy_draw(seen(cache, slot, rows), field(kKey, column), field(kMayEnd, column));
+      const int mask = field(kMask, column);
+      return cache.last[slot] = mask ? toy_masked(drawn, plan[kFields * limits_.columns() + mask - 1]) : drawn;
     };
     for (size_t i = 0; i < step.thinker_chunks.size(); ++i) {
       const PrefillChunk& run = step.thinker_chunks[i];

@@ -1,7 +1,9 @@
 """The samplers' distributions against transformers' logits processors."""
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 from runtime.engine.mtp_choice import MTP_SAMPLING
@@ -18,6 +20,8 @@ SETTINGS = {
     "thinking": SamplingParams(0.6, 20, 0.95),
     "plain": SamplingParams(1.4),
     "nucleus": SamplingParams(1.0, 0, 0.5, 1.8),
+    "min-p": SamplingParams(1.4, min_p=0.1),
+    "min-p after top-p": SamplingParams(2.0, 40, 0.7, min_p=0.3),
 }
 
 
@@ -29,6 +33,7 @@ def expected_chances(settings):
             transformers.TemperatureLogitsWarper(settings.temperature),
             transformers.TopKLogitsWarper(settings.top_k or VOCAB),
             transformers.TopPLogitsWarper(settings.top_p),
+            transformers.MinPLogitsWarper(settings.min_p),
         ]
     )
     return processors(torch.tensor([SEEN]), LOGITS[None].clone()).softmax(1)[0]
@@ -97,6 +102,25 @@ class TestRules:
         assert sample(sampler, SamplingParams(presence_penalty=0.9), 1, logits, marks).item() == 0
         assert sample(sampler, SamplingParams(frequency_penalty=0.4), 1, logits, marks).item() == 1
         assert sample(sampler, SamplingParams(presence_penalty=1.1), 1, logits, marks).item() == 2
+
+
+@pytest.mark.parametrize("vocab", [100, 5000])
+@pytest.mark.parametrize(
+    "params", [SamplingParams(), SamplingParams(1.0, 20, 0.9), SamplingParams(1.0, min_p=1.0)], ids=str
+)
+def test_a_mask_is_as_if_the_other_ids_had_no_chance(params, vocab):
+    generator = torch.Generator().manual_seed(0)
+    logits, allowed = torch.randn(3, vocab, generator=generator), torch.rand(2, vocab, generator=generator) < 0.1
+    allowed[1] = torch.arange(vocab) == 63  # a word's sign bit
+    words = np.packbits(F.pad(allowed, (0, -vocab % 32)).numpy(), axis=1, bitorder="little").view(np.int32)
+    rows, numbers = torch.arange(3, dtype=torch.int32), torch.tensor([2, 0, 1], dtype=torch.int32)
+    plain = SamplingBatch(torch.tensor([params] * 3, dtype=torch.float32), None, rows, rows, rows)
+    barred = torch.stack((~allowed[1], torch.zeros(vocab, dtype=torch.bool), ~allowed[0]))
+    expected, drawn = torch.empty_like(rows), torch.empty_like(rows)
+    sampling.reference(logits.masked_fill(barred, float("-inf")), plain, expected)
+    for sampler in (sampling.reference, sampling.launch):
+        sampler(logits, plain._replace(masks=torch.from_numpy(words), mask_numbers=numbers), drawn.zero_())
+        assert drawn.tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])
