@@ -79,6 +79,8 @@ class Product:
         # What a step of the loop loads, in rows of x: a packed row is a fraction of one.
         loaded = m + (n * self.packed_bits // (8 * self.itemsize) or n)
         k = int(stretch * next(k for most, k in ((48, 256), (96, 128), (math.inf, 64)) if loaded <= most))
+        if self.packed_bits and self.normed and m == FOLDED_NORM_ROWS:  # scaling x and unpacking would spill
+            k = min(k, 128)
         # A small tile waits for memory and not for arithmetic, so it gains from fewer steps even with some padding.
         padded = self.depth * (4 / 3 if loaded <= 96 else 1.02)
         while k > 32 and (cdiv(self.depth, k) * k > padded or 3 * loaded * k * self.itemsize > gpu.shared_memory):

@@ -22,7 +22,7 @@ CONVERSATIONS = {
 }
 
 
-@pytest.fixture(scope="module", params=models.CONFIGS)
+@pytest.fixture(scope="module", params=["tiny", "unlike", "real_widths"])
 def pair(request):
     # The real widths take gigabytes, so that checkpoint is not kept for other tests.
     saved = models.save(request.param) if request.param == "real_widths" else models.saved(request.param)

@@ -140,6 +140,24 @@ def _mean_and_spread(name, module, parameter):
     return 0.0, gain / math.sqrt(fan_in)
 
 
+def as_if_trained(model):
+    """Gives the decoders what makes trained weights hard to round: outliers, sharp attention and skewed routing."""
+    common, outliers = 0, [3, 17]  # channels
+    for embedding in (model.thinker.model.embed_tokens, model.talker.model.codec_embedding):
+        embedding.weight[:, common] += 8
+        embedding.weight[::7, outliers] *= 1000  # in the residual stream, only some tokens have them
+    for decoder in (model.thinker.model, model.talker.model, model.talker.code_predictor.model):
+        for layer in decoder.layers:
+            attention = layer.self_attn
+            attention.q_norm.weight *= 3
+            layer.input_layernorm.weight[outliers] *= 1000
+            for projection in (attention.q_proj, attention.k_proj, attention.v_proj):
+                projection.weight[:, outliers] /= 1000
+            if router := getattr(layer.mlp, "gate", None):
+                router.weight[:, common] = torch.linspace(1, -1, len(router.weight))
+    return model
+
+
 def _set_volume(code2wav, generator):
     """Centres the waveform and gives it a spread of 0.15, so that the final clamp hides no error."""
     last = code2wav.decoder[-1].conv

@@ -17,7 +17,12 @@ from runtime import Omni
 from runtime.features import generate
 from runtime.loading import presets
 
-CONFIGS = {"tiny": checkpoint.tiny_json, "unlike": checkpoint.unlike_json, "real_widths": checkpoint.real_widths_json}
+CONFIGS = {
+    "tiny": checkpoint.tiny_json,
+    "unlike": checkpoint.unlike_json,
+    "real_widths": checkpoint.real_widths_json,
+    "as_if_trained": checkpoint.tiny_json,
+}
 
 # Exact tests need every choice to be this far from a tie; float32 rounding moves a logit by about 1e-6.
 CLEAR_MARGIN = 2e-5
@@ -33,6 +38,8 @@ class Saved(NamedTuple):
 def save(name):
     config, keeper = CONFIGS[name](), tempfile.TemporaryDirectory()
     reference = checkpoint.make_reference(config)
+    if name == "as_if_trained":
+        checkpoint.as_if_trained(reference)
     return Saved(config, reference, checkpoint.save_in_hub_layout(reference, config, Path(keeper.name)), keeper)
 
 

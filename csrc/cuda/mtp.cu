@@ -63,10 +63,10 @@ class Frame {
   }
 
   DEVICE void project_qkv() {
-    Product<Qkv, true> product(ring_);
+    Product<Qkv, true> product(ring_, layer().attention_gain);
     if (layer_ > 0) grid_.wait();
     product(
-        rows(), [&](int row) { return layer_input(row); }, layer().attention_gain,
+        rows(), [&](int row) { return layer_input(row); },
         [&](int row, int column, const float* sum) { arguments_.qkv[row * kPacked + column] = narrow(*sum); });
     end_phase();
   }
@@ -89,16 +89,16 @@ class Frame {
     } else {
       grid_.wait();
     }
-    product(rows(), rows_of(attended, kAttended), nullptr, [&](int row, int column, const float* sum) {
+    product(rows(), rows_of(attended, kAttended), [&](int row, int column, const float* sum) {
       set_residual(row, column, *sum + (layer_ == 0 ? widen(layer_input(row)[column]) : residual(row, column)));
     });
     end_phase();
   }
 
   DEVICE void expand() {
-    Product<GateUp, true> product(ring_);
+    Product<GateUp, true> product(ring_, layer().mlp_gain);
     grid_.wait();
-    product(rows(), rows_of(arguments_.x, kWidth), layer().mlp_gain, [&](int row, int column, const float* parts) {
+    product(rows(), rows_of(arguments_.x, kWidth), [&](int row, int column, const float* parts) {
       const float gate = parts[0], up = parts[1];
       arguments_.hidden[row * kMlpWidth + column] = narrow(__fdividef(gate, 1 + exp2f(-gate * kLog2E)) * up);
     });
@@ -108,15 +108,15 @@ class Frame {
   DEVICE void contract() {
     Product<Down, false> product(ring_);
     grid_.wait();
-    product(rows(), rows_of(arguments_.hidden, kMlpWidth), nullptr,
+    product(rows(), rows_of(arguments_.hidden, kMlpWidth),
             [&](int row, int column, const float* sum) { set_residual(row, column, *sum + residual(row, column)); });
     end_phase();
   }
 
   DEVICE void score_codes() {
-    Product<Head, true> product(ring_);
+    Product<Head, true> product(ring_, arguments_.final_gain);
     grid_.wait();
-    product(kStreams, rows_of(arguments_.x, kWidth), arguments_.final_gain, [&](int stream, int id, const float* sum) {
+    product(kStreams, rows_of(arguments_.x, kWidth), [&](int stream, int id, const float* sum) {
       arguments_.logits[(pass_ * kStreams + stream) * kVocab + id] = *sum;
       score(arguments_.scores + stream * 2 * kVocab, id, *sum, work_.settings[stream], pass_ + 1);
     });

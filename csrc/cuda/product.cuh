@@ -32,13 +32,22 @@ DEVICE void multiply(float (&sums)[4], const Pack (&x)[kHalves], Pack weights) {
 template <class M, bool kNormed>
 class Product {
  public:
-  // Moves the first weights into registers, which needs nothing from other blocks.
-  DEVICE explicit Product(Ring& ring) : ring_(ring) { take(0); }
+  // Moves the norm's gain and the first weights into registers, which needs nothing from other blocks.
+  DEVICE explicit Product(Ring& ring, const Value* gain = nullptr) : ring_(ring) {
+    if constexpr (kNormed) {
+#pragma unroll
+      for (int i = 0; i < M::kChunks * kSteps; ++i) {
+        const int chunk = i / kSteps, step = i % kSteps;
+        gains_[chunk][step] = inside(chunk, step) ? load(gain + chunk * kTileDepth + offset(step)) : Pack{};
+      }
+    }
+    take(0);
+  }
 
   // `row_at(row)` points to a row of x. `finish(row, column, parts)` gets each of the block's results.
   template <class RowAt, class Finish>
-  DEVICE void operator()(int rows, RowAt row_at, const Value* gain, Finish finish) {
-    read(rows, row_at, gain);
+  DEVICE void operator()(int rows, RowAt row_at, Finish finish) {
+    read(rows, row_at);
     accumulate(rows);
     __syncthreads();
     const Workspace& work = shared().work;
@@ -85,7 +94,7 @@ class Product {
   }
 
   template <class RowAt>
-  DEVICE void read(int rows, RowAt row_at, const Value* gain) {
+  DEVICE void read(int rows, RowAt row_at) {
     float squares[kHalves] = {};
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
@@ -97,7 +106,7 @@ class Product {
         const int chunk = i / kSteps, step = i % kSteps, k = chunk * kTileDepth + offset(step);
         Pack& x = x_[chunk][step][half] = inside(chunk, step) ? load(row + k) : Pack{};
         if constexpr (kNormed) {
-          const Floats wide = widen(x), gains = widen(inside(chunk, step) ? load(gain + k) : Pack{});
+          const Floats wide = widen(x), gains = widen(gains_[chunk][step]);
           squares[half] += dot(wide, wide);
           x = narrow(floats_of([&](int j) { return wide.at[j] * gains.at[j]; }));
         }
@@ -142,5 +151,5 @@ class Product {
 
   Ring& ring_;
   const unsigned lane_ = lane(), warp_ = warp();
-  Pack weights_[kHeld][kSteps], x_[M::kChunks][kSteps][kHalves] = {};
+  Pack weights_[kHeld][kSteps], gains_[M::kChunks][kSteps], x_[M::kChunks][kSteps][kHalves] = {};
 };

@@ -36,16 +36,17 @@ def assert_about_as_close(rows):
         assert error["runtime"] < ALLOW * error["transformers"], output
 
 
-@pytest.mark.parametrize("name", ["tiny", "unlike"])
+@pytest.mark.parametrize("name", ["tiny", "unlike", "as_if_trained"])
 def test_torch_references(name):
     assert_about_as_close(parity.compare(subject(name), CASES, LENGTHS, expected(name)))
 
 
-def test_triton_kernels():
+@pytest.mark.parametrize("name", ["tiny", "as_if_trained"])
+def test_triton_kernels(name):
     cases, lengths, tuned = (
         {"text": asking({"type": "text", "text": "Hm?"})},
         Lengths(2, 1),
-        subject("tiny", kernels="triton"),
+        subject(name, kernels="triton"),
     )
     assert_about_as_close(parity.compare(tuned, cases, lengths, parity.run_transformers(tuned, cases, lengths)))
 

@@ -6,13 +6,16 @@ import pytest
 import torch
 
 from bench.support import full_size
+from bench.support.compile import Launch
 from runtime._core import StepKind, StepShape
+from runtime.engine import sizes
 from runtime.engine.memory import GIB
 from runtime.loading.presets import preset_config
 
 CONFIG = preset_config("random:30b")
 TOKEN = [StepShape(kind=StepKind.THINK, rows=1)]
 FRAME = [StepShape(kind=StepKind.TALK, rows=1), StepShape(kind=StepKind.VOCODE, rows=1, frames=1)]
+FRAME_OF_64 = [StepShape(kind=StepKind.TALK, rows=64), StepShape(kind=StepKind.VOCODE, rows=64, frames=1)]
 
 
 def run(runner, shapes):
@@ -32,6 +35,10 @@ def traces():
             "idle": lambda: None,
             "token": partial(run, runner, TOKEN),
             "frame": partial(run, runner, FRAME),
+            "frame of 64": partial(run, runner, FRAME_OF_64),
+            "short prompt": partial(run, runner, [StepShape(kind=StepKind.THINK, thinker_rows=96)]),
+            "short Talker prompt": partial(run, runner, [StepShape(kind=StepKind.THINK, talker_rows=96)]),
+            "five seconds of audio": partial(runner.encode.encode_audio, sizes.covering(sizes.AUDIO_CHUNK_SIZES, 5)),
             "shared pass": partial(
                 run, runner, [StepShape(kind=StepKind.THINK, rows=64, thinker_rows=1024, talker_rows=1024)]
             ),
@@ -49,6 +56,23 @@ def traces():
 def test_launches(traces):
     assert 7 * 48 <= traces["token"].launches <= 350
     assert 7 * 20 + 5 * (15 * 5 + 8) <= traces["frame"].launches <= 650
+    assert traces["frame"].launches <= traces["frame of 64"].launches <= 650
+    assert 6 * 32 <= traces["five seconds of audio"].launches <= 250
+
+
+def test_no_launch_inside_a_short_prompts_layers_breaks_the_chain(traces):
+    def unchained(trace, last):
+        names = [launch.name for launch in trace.order]
+        layers = trace.order[names.index("rope_kernel") : len(names) - names[::-1].index(last)]
+        assert len(layers) > 19 * 8
+        return [launch.name for launch in layers if not (isinstance(launch, Launch) and launch.arguments["CHAINED"])]
+
+    assert unchained(traces["short Talker prompt"], "rope_kernel") == []
+    assert unchained(traces["short prompt"], "grouped_gemm_kernel") == [
+        *["aten.add_.Tensor"] * 3,  # between layers: a picture's deep features join
+        "aten.index_put_.default",  # between layers: the Talker's tap is stored
+        "aten.index_select.default",  # once a pass: only the rows that sample go through the last experts
+    ]
 
 
 def test_no_step_waits_for_the_device(traces):

@@ -23,11 +23,13 @@ def scale_kernel(x, weights, count, EARLY: tl.constexpr, CHAINED: tl.constexpr):
 
 
 @triton.jit
-def matmul_kernel(x, y, out, steps, SIDE: tl.constexpr):
+def matmul_kernel(x, y, out, steps, SIDE: tl.constexpr, CALLS: tl.constexpr = False):
     square = tl.arange(0, SIDE)[:, None] * SIDE + tl.arange(0, SIDE)
     total = tl.zeros((SIDE, SIDE), tl.float32)
     for step in range(steps):
         total = tl.dot(tl.load(x + step * SIDE * SIDE + square), tl.load(y + step * SIDE * SIDE + square), total)
+    if CALLS:  # a call makes the assembler serialise the matrix instructions
+        tl.device_print("steps", steps)
     tl.store(out + square, total)
 
 
@@ -189,3 +191,14 @@ def test_peak_memory_follows_lifetimes():
         weights = empty(60, gibibyte // 2)
         assert gpu.trace(step).peak_bytes == 61 * gibibyte + 2048
         assert gpu.allocated_bytes == 60 * gibibyte
+
+
+@pytest.mark.parametrize(("stages", "drains"), [(2, True), (4, False)])
+def test_a_loop_that_waits_for_all_of_its_copies_is_caught(stages, drains):
+    assert compiled(lambda: matmul(64, num_stages=stages)).waits_for_all_copies == drains
+
+
+def test_the_assemblers_warnings_are_seen():
+    assert not compiled(lambda: matmul(64)).warnings
+    [warning] = compiled(lambda: matmul(64, CALLS=True)).warnings
+    assert "serialized" in warning

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bench import machine_code
 from bench.support import full_size
 from bench.support.compile import CARDS
 from runtime._core import StepKind, StepShape
@@ -21,6 +22,11 @@ def running(*shapes):
     return lambda runner: [lambda shape=shape: runner.run(shape) for shape in shapes]
 
 
+def describe(binary):
+    arguments = binary.launch.arguments
+    return f"{binary.launch.name} { {name: value for name, value in arguments.items() if name.isupper()} }"
+
+
 def named(found, *kernels):
     chosen = [binary for binary in found if binary.launch.name in kernels]
     assert {binary.launch.name for binary in chosen} == set(kernels)
@@ -32,7 +38,10 @@ def test_every_launch_compiles_and_fits_and_waits_for_its_inputs(capability):
     trace = traced(capability, full_size.start_up_steps)
     found = trace.binaries()
     assert hazards(trace) == []
-    assert len({binary.launch.name for binary in found}) == 18
+    assert len({binary.launch.name for binary in found}) == 17
+    assert [describe(binary) for binary in found if binary.spilled_bytes] == []
+    assert [describe(binary) for binary in found if binary.warnings] == []
+    assert [describe(binary) for binary in found if binary.waits_for_all_copies] == []
     assert [(binary.launch.name, binary.shared_memory) for binary in found if not binary.fits] == []
     assert [binary.launch.name for binary in found if b"__cuda_syscall" in binary.compiled.asm["cubin"]] == []
     assert len(found) <= 180, "each variant is compiled at a first start"
@@ -62,4 +71,25 @@ def test_prefill_kernels_use_hoppers_matrix_instructions():
     kernels = "grouped_gemm_kernel", "prefill_attention_kernel", "patch_embed_kernel", "window_attention_kernel"
     for binary in named(found, *kernels):
         assert binary.count("HGMMA"), binary.launch.name
-        assert not binary.spilled_bytes, binary.launch.name
+    assert {binary.launch.name for binary in found if binary.matrix_loops} >= set(kernels)
+    for binary in named(found, "grouped_gemm_kernel", "window_attention_kernel"):
+        assert binary.blocks_per_multiprocessor >= 2, describe(binary)
+
+
+def test_the_experts_ask_for_their_weights_at_once():
+    found = binaries(90, running(StepShape(kind=StepKind.THINK, rows=1), StepShape(kind=StepKind.TALK, rows=1)))
+    for binary in named(found, "expert_up_kernel"):
+        assert 0 < binary.first_weight_load <= 150
+    for binary in named(found, "expert_down_kernel", "decode_attention_kernel"):
+        assert binary.first_weight_load < 0, describe(binary)
+
+
+def test_the_report_gives_each_launchs_resources_and_work(capsys):
+    machine_code.main(["token"])
+    header, _, *rows = (
+        [cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines() if "|" in line
+    )
+    [up] = [dict(zip(header, row, strict=True)) for row in rows if "expert_up" in row]
+    assert (up["Count"], up["Grid"].count("x")) == ("48", 1)
+    assert float(up["MB"]) == pytest.approx(8 * 2 * 768 * 2048 * 2 / 1e6, rel=0.01)
+    assert int(up["Registers"]) * int(up["Blocks an SM"]) * int(up["Warps"]) * 32 <= 65_536

@@ -7,10 +7,12 @@ from functools import partial
 import pytest
 import torch
 
+from bench.machine_code import instructions_per_weight
 from bench.support.compile import CARDS, fake_gpu
 from bench.support.full_size import shallow_config
 from runtime._core import StepKind, StepShape
 from runtime.doctor.fit import idle_gpu
+from runtime.engine import sizes
 from runtime.engine.device import Stream
 from runtime.engine.memory import GIB, Capacity, limits_for
 from runtime.engine.runner import ModelRunner
@@ -59,7 +61,7 @@ def test_packed_launches_compile_and_fit(capability, kind):
     assert {"linear_kernel", "expert_up_kernel", "expert_down_kernel", "grouped_gemm_kernel"} <= {
         binary.launch.name for binary in found
     }
-    assert [binary.launch.name for binary in found if not binary.fits] == []
+    assert [binary.launch.name for binary in found if binary.spilled_bytes or not binary.fits] == []
     # Unpacking multiplies denormals, which these instructions would read as zero.
     assert [binary.launch.name for binary in found if binary.count(r"F(FMA|MUL)\S*\.FTZ")] == []
 
@@ -70,7 +72,7 @@ def test_packed_launches_compile_and_fit(capability, kind):
 def test_packed_decode_kernels_on_hopper(scheme):
     shapes = (TOKEN, FRAME) if scheme == SCHEMES["int4"] else (TOKEN,)
     found = binaries(90, scheme, *shapes)
-    assert len(found) == 4 * len(shapes)
+    assert len(found) == 4 * len(shapes) + 1, "each decoder has four, and the Thinker a head"
     for binary in found:
         arguments = binary.launch.arguments
         weights = arguments["BLOCK_N"] * arguments["BLOCK_K"] // (32 * arguments["num_warps"])  # of each thread
@@ -89,10 +91,21 @@ def test_packed_prefill_on_hopper(kind):
     assert [binary.count("HGMMA") > 0 for binary in found if binary.launch.name == "grouped_gemm_kernel"] == [True] * 4
 
 
+def test_the_4_bit_loop_takes_at_most_two_and_a_half_instructions_a_weight():
+    grouped = [binary for binary in binaries(90, SCHEMES["int4"], SHORT) if binary.launch.name == "grouped_gemm_kernel"]
+    assert len(grouped) == 2
+    for binary in grouped:
+        assert binary.matrix_loops
+        assert 1 < instructions_per_weight(binary) <= 2.5
+        assert not binary.warnings
+        assert not binary.waits_for_all_copies
+
+
 def test_the_24_gb_set_up_keeps_to_its_plan_and_to_the_launch_budget():
     source, capacity = ModelSource.find("random:30b", quantize="int4", quantize_talker="int4"), Capacity(4096, 1)
     plan = source.footprint(torch.bfloat16, capacity).plan(idle_gpu(24_564), fill=False)
-    longest = StepShape(kind=StepKind.THINK, thinker_rows=4096, talker_rows=4096)
+    rows = sizes.lone_chunk(capacity.max_context)
+    longest = StepShape(kind=StepKind.THINK, thinker_rows=rows, talker_rows=rows)
     with runner_on(89, source.config, source.schemes("int4", "int4"), capacity) as (gpu, runner):
         at_rest = gpu.allocated_bytes
         token, prefill = (gpu.trace(partial(runner.run, shape)) for shape in (TOKEN, longest))
