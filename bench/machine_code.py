@@ -102,7 +102,7 @@ def work_of(launch: Launch) -> tuple[float, float]:
     stack = sizes.get("weight_ptr", 0) + sizes.get("scales_ptr", 0)
     match launch.name:
         case "linear_kernel":
-            pairs = given["rows"] * given["N"] * given["K"] * (2 if given["ACTIVATION"] == "swiglu" else 1)
+            pairs = given["rows"] * given["N"] * given["depth"] * (2 if given["ACTIVATION"] == "swiglu" else 1)
         case "expert_up_kernel" | "expert_down_kernel":
             each = given["HIDDEN_SIZE"] * given["INNER"] * (2 if launch.name == "expert_up_kernel" else 1)
             picks = sizes["experts_ptr"] / 4

@@ -64,7 +64,9 @@ def grouped_gemm_kernel(
         x_ptrs, w_rows, w_mask = x_ptr + pair * K, expert * N + n, n < N
     if (2 * N if GATED else N) % BLOCK_N == 0:  # a mask that is known to be full costs the loop nothing
         w_mask = tl.full((BLOCK_N,), True, tl.int1)
-    y = project(x_ptrs, real, weight_ptr, scales_ptr, KIND, GROUP, w_rows, w_mask, None, 0.0, K, BLOCK_K)
+    y = project(
+        x_ptrs, real, weight_ptr, scales_ptr, KIND, GROUP, w_rows, w_mask, None, 0.0, K, BLOCK_K, K % BLOCK_K != 0
+    )
     if GATED:
         y = swiglu(y)
     tl.store(out_ptr + pair[:, None] * N + n[None, :], y, mask=real[:, None] & (n < N)[None, :])

@@ -63,9 +63,9 @@ def reference(
 @triton.jit(do_not_specialize=["rows", *prefetch.UNSPECIALISED])
 def linear_kernel(
     x_ptr, x_stride, weight_ptr, scales_ptr, KIND: tl.constexpr, GROUP: tl.constexpr, bias_ptr, gain_ptr, eps,
-    scale_ptr, residual_ptr, out_ptr, ahead_ptr, ahead_bytes, ahead_share, rows, N, K: tl.constexpr,
-    ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    CHAINED: tl.constexpr,
+    scale_ptr, residual_ptr, out_ptr, ahead_ptr, ahead_bytes, ahead_share, rows, N, depth, K: tl.constexpr,
+    RAGGED: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     # Neighbours share rows of x, which may be too large for the L2 cache.
     column_tile, row_tile = tl.program_id(0), tl.program_id(1)
@@ -81,8 +81,10 @@ def linear_kernel(
     else:
         prefetch.prefetch(ahead_ptr, ahead_bytes, ahead_share, row_tile * tl.num_programs(0) + column_tile)
         await_inputs(CHAINED)
-        x_ptrs = x_ptr + m * x_stride
-        y = project(x_ptrs, m < rows, weight_ptr, scales_ptr, KIND, GROUP, w_rows, w_mask, gain_ptr, eps, K, BLOCK_K)
+        y = project(
+            x_ptr + m * x_stride, m < rows, weight_ptr, scales_ptr, KIND, GROUP, w_rows, w_mask, gain_ptr, eps,
+            depth if K is None else K, BLOCK_K, RAGGED,
+        )  # fmt: skip
     if bias_ptr is not None:
         y += tl.load(bias_ptr + w_rows, mask=w_mask, other=0.0).to(tl.float32)[None, :]
     if ACTIVATION == "swiglu":
@@ -126,12 +128,14 @@ def launch(
     stored = weight.words if isinstance(weight, Packed) else weight
     # Unpacking takes every register on offer. This many, and no more weights, let two programs share a multiprocessor.
     registers = {"maxnreg": 128} if config.m == 1 and isinstance(weight, Packed) else {}
+    # A loop over plain weights takes its depth as it runs, so that matrices of every size share its binary.
+    fixed_depth = depth if config.m == 1 or isinstance(weight, Packed) else None
     linear_kernel[grid](
         x_ptr=x, x_stride=x.stride(0), **unpack.arguments(weight), bias_ptr=bias, gain_ptr=gain, eps=eps,
         scale_ptr=scale, residual_ptr=residual, out_ptr=out,
-        **prefetch.arguments(gpu, stored if config.m > 1 else None, grid[0] * grid[1]), rows=rows, N=width, K=depth,
-        ACTIVATION=activation, BLOCK_M=config.m, BLOCK_N=config.n, BLOCK_K=config.k, **config.options, **registers,
-        **hardware.chained(gpu),
+        **prefetch.arguments(gpu, stored if config.m > 1 else None, grid[0] * grid[1]), rows=rows, N=width,
+        depth=depth, K=fixed_depth, RAGGED=depth % config.k != 0, ACTIVATION=activation, BLOCK_M=config.m,
+        BLOCK_N=config.n, BLOCK_K=config.k, **config.options, **registers, **hardware.chained(gpu),
     )  # fmt: skip
     return out
 

@@ -52,12 +52,12 @@ def after_wait(words, x_ptr, CHAINED: tl.constexpr):
 @triton.jit
 def project(
     x_ptrs, x_mask, weight_ptr, scales_ptr, KIND: tl.constexpr, GROUP: tl.constexpr, w_rows, w_mask, gain_ptr, eps,
-    K: tl.constexpr, BLOCK_K: tl.constexpr,
+    K, BLOCK_K: tl.constexpr, RAGGED: tl.constexpr,
 ):  # fmt: skip
     """float32 [m, n] from pointers to m rows of x and the numbers of n rows of the weight, each K long.
 
     With `gain`, x is RMS-normalised on the way: the row's scale commutes with the product, so it is applied last.
-    With `scales`, the weight is packed.
+    With `scales`, the weight is packed, and K must be a constant. RAGGED says that BLOCK_K does not divide K.
     """
     k = tl.arange(0, BLOCK_K)[None, :]
     w_ptrs = (weight_ptr + w_rows * K)[:, None]
@@ -66,7 +66,7 @@ def project(
         out = tl.trans(out)
     partial_squares = tl.zeros((x_ptrs.shape[0], BLOCK_K), tl.float32)
     for start in range(0, K, BLOCK_K):
-        inside = (k < K) if K % BLOCK_K == 0 else (start + k < K)
+        inside = (start + k < K) if RAGGED else (k < BLOCK_K)
         x = tl.load(x_ptrs[:, None] + start + k, mask=x_mask[:, None] & inside, other=0.0)
         if scales_ptr is not None:
             w, scales = fetch(weight_ptr, scales_ptr, KIND, GROUP, w_rows, w_mask, start, K, BLOCK_K, "")

@@ -69,6 +69,8 @@ def test_prefill_kernels_use_hoppers_matrix_instructions():
     long_pass = running(StepShape(kind=StepKind.THINK, thinker_rows=1024, talker_rows=1024))
     found = binaries(90, lambda runner: [*long_pass(runner), runner.encode.warm_eager_parts])
     kernels = "grouped_gemm_kernel", "prefill_attention_kernel", "patch_embed_kernel", "window_attention_kernel"
+    # The last layer's experts have only the few rows that sample.
+    found = [binary for binary in found if binary.launch.arguments.get("tokens", 1024) == 1024]
     for binary in named(found, *kernels):
         assert binary.count("HGMMA"), binary.launch.name
     assert {binary.launch.name for binary in found if binary.matrix_loops} >= set(kernels)
