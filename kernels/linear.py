@@ -81,6 +81,7 @@ def linear_kernel(
     else:
         prefetch.prefetch(ahead_ptr, ahead_bytes, ahead_share, row_tile * tl.num_programs(0) + column_tile)
         await_inputs(CHAINED)
+        tl.assume(depth > 0)  # or the path around the loop can make the assembler serialise its `wgmma`
         y = project(
             x_ptr + m * x_stride, m < rows, weight_ptr, scales_ptr, KIND, GROUP, w_rows, w_mask, gain_ptr, eps,
             depth if K is None else K, BLOCK_K, RAGGED,
