@@ -1,4 +1,5 @@
 import json
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -6,8 +7,10 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from bench.support import media
+from bench.support.waiting import eventually
 from runtime.server.routes.responses_input import as_turns
-from tests.server.asking import HELLO, RESPONSES, b64, calling, lengths, refusal, saying, uri, user
+from tests.server.asking import HELLO, RESPONSES, b64, calling, lengths, refusal, saying, send_raw, settle, uri, user
+from tests.server.conftest import ENGINE
 
 WAV = media.wav(media.sound(1))
 PICTURE = media.picture_file(media.picture(64, 96))
@@ -199,6 +202,20 @@ def test_what_cannot_be_honoured_is_named_with_what_to_do(server, fields, param,
     message = refusal(server.http.post(RESPONSES, json={"input": "Hi", "stream": True} | fields))["message"]
     assert message.startswith(param)
     assert advice in message.removeprefix(param)
+
+
+def test_responses_are_admitted_and_cancelled_as_chats_are(server):
+    settle(server)
+    gone = server.metric("omni_http_requests_total", route=RESPONSES, status="499")
+    room = ENGINE["max_streams"] + ENGINE["max_waiting"]
+    with ExitStack() as stack:
+        for number in range(room):
+            body = {"input": "Hi", "stream": number % 2 == 0} | lengths(1900)
+            stack.enter_context(send_raw(server, body, RESPONSES))
+        eventually(lambda: server.metric("omni_engine_requests") == room)
+        refusal(server.http.post(RESPONSES, json={"input": "Hi", "stream": True}), 429)
+    settle(server)
+    assert server.metric("omni_http_requests_total", route=RESPONSES, status="499") == gone + room
 
 
 def test_no_response_can_be_fetched(client):

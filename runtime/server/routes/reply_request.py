@@ -86,8 +86,8 @@ class _Processor(Fields):
 class _VideoReading(Fields):
     """How vLLM takes frames from a file. Either may be -1, for no limit."""
 
-    num_frames: int = Field(-1, ge=-1)
-    fps: float = Field(-1, ge=-1)
+    num_frames: int = Field(default=-1, ge=-1)
+    fps: float = Field(default=-1, ge=-1)
 
 
 class _ImageReading(Fields):

@@ -35,7 +35,7 @@ class _Reasoning(Fields):
 class _Text(Fields):
     """The form and length of the answer."""
 
-    format: Json = Field({"type": "text"})
+    format: Json = Field(default={"type": "text"})
     verbosity: Verbosity = "medium"
 
 
