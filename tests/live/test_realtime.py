@@ -353,6 +353,27 @@ def test_a_client_secret_opens_calls_and_nothing_else_until_it_expires(url, monk
     assert opened(secret.value) == "client_secret_expired"
 
 
+def test_a_forced_call_keeps_to_its_schema_and_a_bad_schema_is_refused(url):
+    schema = {"properties": {"city": {"const": "Oslo"}}, "required": ["city"], "additionalProperties": False}
+    weather = {"type": "function", "name": "weather", "parameters": schema, "strict": True}
+    session = {"tools": [weather], "tool_choice": "required", "parallel_tool_calls": False, "max_output_tokens": 100}
+    with calling(url, audio=MANUAL, output_modalities=["text"], **session) as client:
+
+        def called(**response):
+            client.send({"type": "response.create", "response": response})
+            [call] = client.until("response.done")[-1].response.output
+            return call.name, json.loads(call.arguments)
+
+        question = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi"}]}
+        client.connection.conversation.item.create(item=question)
+        assert called() == ("weather", {"city": "Oslo"})
+        clock = {"type": "function", "name": "clock"}
+        assert called(tools=[weather, clock], tool_choice=clock) == ("clock", {})
+        unenforceable = weather | {"parameters": {"properties": {"a": {"uniqueItems": True}}}}
+        client.send({"type": "session.update", "session": {"type": "realtime", "tools": [unenforceable]}})
+        assert "uniqueItems" in client.until("error")[-1].error.message
+
+
 def test_errors_are_logged_once_and_without_what_was_said(url, caplog):
     with calling(url) as client:
         for _ in range(2):

@@ -85,6 +85,17 @@ class _Tool(Fields):
     name: str
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
+
+    def for_chat(self) -> Json:
+        return {"type": "function", "function": self.given("name", "description", "parameters", "strict")}
+
+
+class _ForcedTool(Fields):
+    """A function that the model must call."""
+
+    type: Literal["function"]
+    name: str
 
 
 class _Retention(Fields):
@@ -102,12 +113,12 @@ class Session(Sampling, SpeechSampling):
     output_modalities: list[Literal["text", "audio"]] = Field(["audio"], min_length=1)
     audio: _Audio = _Audio()
     tools: list[_Tool] = Field([])
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: _ForcedTool | Literal["auto", "none", "required"] = "auto"
+    parallel_tool_calls: bool | None = None
     max_output_tokens: Annotated[int, Field(ge=1)] | Literal["inf"] = "inf"
     truncation: _Retention | Literal["auto"] = "auto"
 
     # Only the value that asks for nothing can be honoured.
-    parallel_tool_calls: Literal[True] | None = None
     include: list[str] | None = Field(None, max_length=0)
 
     # These never change a reply.
@@ -146,7 +157,7 @@ class Session(Sampling, SpeechSampling):
     def settings(self, service: Service) -> dict[str, Any]:
         heard, most = self.audio.input, service.settings.max_audio_seconds
         detection = heard.turn_detection or _Detection()
-        tools = [{"type": "function", "function": t.given("name", "description", "parameters")} for t in self.tools]
+        choice = self.tool_choice
         voice = (
             choose_voice(self.audio.output.voice, service.omni.voices, "audio.output.voice") if self.speaks else None
         )
@@ -154,7 +165,11 @@ class Session(Sampling, SpeechSampling):
             "cache_salt": CURRENT.get().cache_salt(self.cache_salt),
             "instructions": self.instructions,
             "voice": voice,
-            "tools": tools if tools and self.tool_choice == "auto" else None,
+            "tools": [tool.for_chat() for tool in self.tools] or None,
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else {"type": "function", "function": choice.given("name")},
+            "parallel_tool_calls": self.parallel_tool_calls,
             "max_tokens": self.max_tokens if self.max_output_tokens == "inf" else self.max_output_tokens,
             "max_audio_seconds": min(most, self.max_audio_seconds or most),
             "sample_rate": heard.format.sample_rate,
