@@ -1,4 +1,4 @@
-"""`omni`, with the model of `bench.host`, whose graphs take no time. `--tokenizer FOLDER` gives it a real tokenizer's work."""
+"""`omni`, with the model of `bench.host`, whose graphs take no time. `--tokenizer FOLDER` encodes its texts."""
 
 import sys
 from pathlib import Path

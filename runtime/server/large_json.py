@@ -43,7 +43,9 @@ def parse(document: bytes, cancellation: Cancellation) -> object:
 def _string(document: bytes, start: int, cancellation: Cancellation) -> tuple[str, int]:
     """The string that opens at `start`, and the position after its closing quote."""
     text = ""
-    while not cancellation.cancelled:
+    while True:  # Python 3.11 specialises the `+=` below in this kind of loop, and not in one with a condition
+        if cancellation.cancelled:
+            raise RequestCancelledError
         end = _piece_end(document, start)
         piece: str = from_json(b'"%b"' % document[start:end], cache_strings=False)
         if len(text) > _MAX_TEXT_CHARACTERS and not (piece.isascii() and text.isascii()):
@@ -54,7 +56,6 @@ def _string(document: bytes, start: int, cancellation: Cancellation) -> tuple[st
         if end == start:
             raise ValueError("a string is unfinished, or has a bad escape")
         start = end
-    raise RequestCancelledError
 
 
 def _piece_end(document: bytes, start: int) -> int:

@@ -50,4 +50,5 @@ def _own_phrases(error: BaseException, message: str) -> str:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     constants = (constant for frame in frames[-1:] for constant in frame.f_code.co_consts)
     phrases = {text for text in constants if isinstance(text, str) and len(text) >= _SHORTEST_PHRASE and " " in text}
-    return " ... ".join(text.strip() for text in sorted(filter(message.__contains__, phrases), key=message.index))
+    longest_first = "|".join(map(re.escape, sorted(phrases, key=len, reverse=True)))
+    return " ... ".join(found.strip() for found in re.findall(longest_first, message) if found)

@@ -24,6 +24,7 @@ from runtime.server.settings import Settings
 T = TypeVar("T")
 
 _WARM_UP_SAMPLES = 24_000  # a second
+_WARM_UP_PICTURE = b"P5 1 1 255 \0"  # one black pixel
 _LONG_TEXT = 500_000  # characters; more than nearly any prompt that fits
 
 
@@ -117,6 +118,8 @@ class Service:
         else:
             question = [{"role": "user", "content": [{"type": "audio", "audio": files["mp3"]}]}]
             self.omni.chat(question, max_tokens=2, max_audio_seconds=0.1)
+            if self.omni.config.sees:
+                self.omni.count_tokens([{"role": "user", "content": [{"type": "image", "image": _WARM_UP_PICTURE}]}])
             self.omni.transcribe(files["wav"], progress=False)
             self.omni.live().close()  # loads the turn model
 

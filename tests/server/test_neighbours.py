@@ -1,8 +1,10 @@
 """One caller can neither learn from another nor hold it up. bench/neighbours.py times the same requests."""
 
 import asyncio
+import base64
 import json
 import socket
+import tracemalloc
 from contextlib import ExitStack
 
 import psutil
@@ -21,7 +23,7 @@ from runtime.server import large_json
 from runtime.server.context import serving_request
 from runtime.server.errors import ApiError
 from runtime.server.json_sse import parse_json
-from tests.server.asking import CHAT, HELLO, SPOKEN, b64, lengths, refusal, settle, user
+from tests.server.asking import CHAT, HELLO, SPOKEN, b64, decoded, lengths, refusal, settle, user
 from tests.server.conftest import SMALL
 
 A, B = "sk-first", "sk-second"
@@ -33,6 +35,7 @@ def shared():
     """Two keys, one thread for each kind of work, and no cyclic collector."""
     options = "--decode-threads=1", "--transcription-threads=1", "--allow-media-network=127.0.0.1"
     with serving("random:tiny", *SMALL, *options, key=f"{A},{B}", module="bench.support.uncollected") as server:
+        server.http.headers["authorization"] = f"Bearer {A}"
         yield server
 
 
@@ -109,11 +112,11 @@ def test_an_audio_id_is_its_keys_and_its_salts_alone(shared):
     ids=["audio", "image", "video"],
 )
 def test_salts_share_no_decoded_media(omni, monkeypatch, kind, file, owner, decoding):
-    decoded, original = [], getattr(owner, decoding)
-    monkeypatch.setattr(owner, decoding, lambda *given: decoded.append(salt) or original(*given))
+    salts, original = [], getattr(owner, decoding)
+    monkeypatch.setattr(owner, decoding, lambda *given: salts.append(salt) or original(*given))
     for salt in ("a", "b", "a", "b"):
         omni.chat(user({"type": kind, kind: file}), cache_salt=salt, max_tokens=1, voice=None)
-    assert decoded == ["a", "b"]
+    assert salts == ["a", "b"]
 
 
 def is_idle(server):
@@ -185,10 +188,11 @@ def test_refused_requests_are_freed_without_the_collector(shared):
 
 
 def test_a_long_reply_arrives_whole(shared):
-    body = {"messages": HELLO, "n": 2} | SPOKEN | lengths(1, 130)
+    body = {"messages": HELLO} | SPOKEN | lengths(12, 220)
     response = post(shared, A, CHAT, json=body)
     assert len(response.content) > 1 << 20
-    assert {len(choice["message"]["audio"]["data"]) // 100_000 for choice in response.json()["choices"]} == {6}
+    _, pcm = decoded(base64.b64decode(response.json()["choices"][0]["message"]["audio"]["data"]))
+    assert len(pcm) / 2 / 24_000 == pytest.approx(220 * 0.08, abs=0.08)
 
 
 VALUES = st.recursive(
@@ -224,6 +228,16 @@ def test_large_json_is_bounded_and_stops_with_its_request():
         context.cancellation.cancel()
         with pytest.raises(RequestCancelledError):
             asyncio.run(parse_json(json.dumps("a" * (1 << 20)).encode()))
+
+
+def test_a_long_string_is_never_copied_whole():
+    document = json.dumps("a" * (32 << 20)).encode()
+    tracemalloc.start()
+    try:
+        large_json.parse(document, Cancellation())
+        assert tracemalloc.get_traced_memory()[1] < 40 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("piece", [4, 5, 8, 11])

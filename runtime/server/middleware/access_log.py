@@ -43,7 +43,8 @@ class AccessLogMiddleware:
             reply = _Reply(scope, receive, send, context.id if self._echo_id else None)
             try:
                 await self._app(scope, receive, reply.send)
-            except ClientGoneError:
+            except ClientGoneError as error:
+                _let_go(error)
                 reply.status = CLIENT_GONE
             except asyncio.CancelledError:
                 if not self._stopping.is_set():
@@ -54,7 +55,7 @@ class AccessLogMiddleware:
             except Exception as error:  # noqa: BLE001 (logged, and the client is told)
                 told = as_api_error(error)
                 reply.reason = reason_for(error, told)
-                traceback.clear_frames(error.__traceback__)  # they hold the body, in a cycle with the error
+                _let_go(error)
                 await reply.fail(told)
             finally:
                 self._record(scope, reply, time.monotonic() - began)
@@ -76,6 +77,13 @@ class AccessLogMiddleware:
         }
         line = "{address} {route} {status} {milliseconds} ms {code} {reason}".format_map(fields)
         logger.log(level, "%s", line.rstrip(), extra={"fields": fields})
+
+
+def _let_go(error: BaseException | None) -> None:
+    """An error's frames hold the request's body, and often the error itself, which only the collector could free."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 class _Reply:
