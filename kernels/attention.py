@@ -66,7 +66,7 @@ def flash_configs(gpu: DeviceInfo, itemsize: int, *, crowded: bool, paged: bool)
         return [LaunchConfig(m=32, n=32, stages=2)]
     # Looking up a page takes stages of its own, so it takes five to keep a tile in flight beside the one in use.
     stages = 5 if paged else 3
-    roomy = gpu.shared_memory > 160_000
+    roomy = gpu.capability >= 90 and gpu.shared_memory > 160_000  # on sm_80 the longer tile spills
     n = 64 if roomy or not paged else 32
     small, large = LaunchConfig(m=64, n=n, stages=stages), LaunchConfig(m=128, n=n, warps=8, stages=stages)
     # A tall tile reads each page for more rows. Without pages the small one is better: several share a multiprocessor.
