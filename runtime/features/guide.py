@@ -17,7 +17,7 @@ from runtime.models.config import Config
 
 
 class Guide:
-    """One reply's place in its grammar. `first` goes with the task, and `after` must then get every token but an end."""
+    """One reply's place in its grammar. `first` goes with the task, and `after` then gets every token but an end."""
 
     def __init__(
         self, constraint: Constraint, tokenizer: Tokenizer, config: Config, prompt_end: str, *, spoken: bool

@@ -44,7 +44,7 @@ class Constraint:
         return " with ".join(name for name, given in (("response_format", self.answer), ("tools", self.calls)) if given)
 
     def grammar(self, call_tag: str, call_end_tag: str, *, spoken: bool, reasons: bool) -> str:
-        """In llguidance's Lark, as the tags are. It starts after any reasoning, or unless `forced` at the first call."""
+        """In llguidance's Lark, as the tags are. It starts after any reasoning if `forced`, and else at a call."""
         rules, choices = [], []
         if self.answer:
             choices.append("answer")

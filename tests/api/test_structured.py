@@ -126,7 +126,9 @@ def load_published(hub_files):
     def load(loader=models.load, **settings):
         with models.published_vocabulary(hub_files), contextlib.ExitStack() as stack:
             if tokenizers:
-                stack.enter_context(mock.patch("runtime.loading.source.ModelSource.tokenizer", lambda _: tokenizers[0]))
+                stack.enter_context(
+                    mock.patch("runtime.loading.source.ModelSource.tokenizer", return_value=tokenizers[0])
+                )
             omni = loader("random:tiny", tokenizer=hub_files, **settings)
         tokenizers.append(omni.tokenizer)
         return omni
