@@ -7,9 +7,9 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
 from dataclasses import replace
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from runtime.engine.engine import Engine
 from runtime.engine.memory import Capacity, MemoryPlan, WontFitError, memory_of
 from runtime.errors import InputError
 from runtime.features import chat, generate, speak
+from runtime.features.batch import Batch, Conversation, chat_many
 from runtime.features.events import Events
 from runtime.features.live.call import Call
 from runtime.features.live.lifetime import delaying_exit
@@ -215,6 +216,34 @@ class Omni:
             async for event in events:
                 yield event
 
+    @overload
+    def chat_many(
+        self,
+        conversations: Iterable[Conversation],
+        *,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[Reply, None, None]: ...
+
+    @overload
+    def chat_many(
+        self, conversations: Iterable[Conversation], *, return_exceptions: bool, **options: Unpack[ChatOptions]
+    ) -> Generator[Reply | Exception, None, None]: ...
+
+    def chat_many(
+        self, conversations: Iterable[Conversation], *, return_exceptions: bool = False, **options: Unpack[ChatOptions]
+    ) -> Generator[Reply | Exception, None, None]:
+        """A reply for each conversation, in order, at offline priority. Closing or dropping it cancels the rest.
+
+        A conversation may be `{"messages": ..., **its_own_options}`. A bad one raises in its turn, which ends the
+        work, or with `return_exceptions` gives its error in place of a reply.
+        """
+        self._check_thinker()
+        if isinstance(conversations, str | dict) or not isinstance(conversations, Iterable):
+            raise InputError("conversations must be an iterable of conversations; for a single one, use chat")
+        split_options(options)[0].speech(self.config)  # a bad option is no conversation's fault
+        return chat_many(self._batch(), conversations, options, return_exceptions=return_exceptions)
+
     def speak(
         self,
         text: str | Iterable[str] | AsyncIterable[str],
@@ -284,6 +313,10 @@ class Omni:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _batch(self) -> Batch:
+        """Prompts that fill the cache twice over are enough to keep it full."""
+        return Batch(self._engine, self._prepare, ahead_tokens=2 * self.memory.cache_tokens)
 
     def _check_thinker(self) -> None:
         self._engine.check()  # before any media are decoded

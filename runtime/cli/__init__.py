@@ -14,7 +14,7 @@ from runtime.errors import BusyError, EngineError
 
 # Each is a module here with a docstring, `add_arguments(parser)` and `run(arguments)`, which may return an exit status.
 # All are imported for `--help`, so they leave torch until `run`.
-COMMANDS = ("chat", "call", "speak", "transcribe", "tokens", "serve", "doctor")
+COMMANDS = ("chat", "call", "speak", "transcribe", "batch", "tokens", "serve", "doctor")
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 

@@ -113,6 +113,10 @@ def add_prompt(parser: argparse.ArgumentParser) -> None:
         )
     group.add_argument("--system", action=Once, metavar="TEXT", help="system prompt")
     group.add_argument("--tools", action=Once, type=_tools, metavar="FILE", help="a JSON list in OpenAI's form")
+    add_prompt_options(group)
+
+
+def add_prompt_options(group: argparse._ActionsContainer) -> None:
     group.add_argument("--enable-thinking", action=argparse.BooleanOptionalAction, help="goes to the chat template")
     group.add_argument("--trust-tags", action="store_true", default=None, help="the text may spell tool and think tags")
     group.add_argument("--use-audio-in-video", action=argparse.BooleanOptionalAction, help="hear soundtracks (yes)")
@@ -120,6 +124,22 @@ def add_prompt(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--frame-sampling", choices=("qwen", "vllm"))
     group.add_argument("--image-max-tokens", type=int, metavar="N", help="of each image")
     group.add_argument("--video-max-tokens", type=int, metavar="N", help="of each pair of frames")
+
+
+def add_response_format(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--response-format",
+        action=Once,
+        type=_response_format,
+        metavar="FILE",
+        help="a JSON schema for the answer, or json_object for any object",
+    )
+
+
+def _response_format(location: str) -> dict[str, Any]:
+    if location in ("text", "json_object"):
+        return {"type": location}
+    return {"type": "json_schema", "json_schema": {"schema": json_file(location)}}
 
 
 def _tools(location: str) -> object:

@@ -25,13 +25,7 @@ _HELP = "/audio FILE, /image FILE and /video FILE add to your next message; /res
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_prompt(parser)
     group = parser.add_argument_group("structured output")
-    group.add_argument(
-        "--response-format",
-        action=shared.Once,
-        type=_response_format,
-        metavar="FILE",
-        help="a JSON schema for the answer, or json_object for any object",
-    )
+    shared.add_response_format(group)
     group.add_argument(
         "--tool-choice", action=shared.Once, type=_tool_choice, metavar="NAME", help="auto, none, required or a tool"
     )
@@ -40,12 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling", "The defaults are the checkpoint's.")
     shared.add_options(group, TextOptions, besides=SpeakOptions.__annotations__)
     shared.add_model(parser)
-
-
-def _response_format(location: str) -> dict[str, Any]:
-    if location in ("text", "json_object"):
-        return {"type": location}
-    return {"type": "json_schema", "json_schema": {"schema": shared.json_file(location)}}
 
 
 def _tool_choice(name: str) -> str | dict[str, Any]:

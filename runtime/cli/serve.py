@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _LISTS = {
     "allowed_hosts": ("--allow-host", "NAME", "a name to answer to with no key, besides localhost"),
     "allowed_origins": ("--allow-origin", "ORIGIN", "web pages that may call, such as https://example.com"),
+}
+_MEDIA_LISTS = {
     "media_folders": ("--allow-media-folder", "FOLDER", "requests may read the files in it"),
     "media_networks": ("--allow-media-network", "CIDR", "private addresses that media may be fetched from"),
 }
@@ -56,9 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parts.add_argument("--speech-only", action="store_true", default=None, help="load only what /v1/audio/speech needs")
     access = parser.add_argument_group("access", "Each --allow option may repeat.")
     access.add_argument("--no-api-key", action="store_true", help="let anyone who can reach --host use it")
-    access.add_argument("--no-media-urls", dest="media_urls", action="store_false", default=None, help="fetch nothing")
-    for name, (flag, metavar, meaning) in _LISTS.items():
-        access.add_argument(flag, dest=name, action="append", metavar=metavar, help=meaning)
+    _add_lists(access, _LISTS)
+    add_media_access(access)
     limits = parser.add_argument_group("limits")
     for name, meaning in _LIMITS.items():
         default = getattr(Settings, name)
@@ -67,6 +68,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     shared.add_model(parser)
     refuse_vllm_flags(parser)
+
+
+def add_media_access(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--no-media-urls", dest="media_urls", action="store_false", default=None, help="fetch nothing")
+    _add_lists(group, _MEDIA_LISTS)
+
+
+def _add_lists(group: argparse._ActionsContainer, lists: dict[str, tuple[str, str, str]]) -> None:
+    for name, (flag, metavar, meaning) in lists.items():
+        group.add_argument(flag, dest=name, action="append", metavar=metavar, help=meaning)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -37,6 +38,7 @@ class EventReader(abc.ABC, Generic[T]):
 
     def __init__(self) -> None:
         self.closed = False
+        self.pause = 0.0  # seconds for which a plain iterator lets events gather, once there is one
         self._ready: deque[T | BaseException] = deque()
         self._lock = threading.Lock()
         self._process = os.getpid()
@@ -57,6 +59,8 @@ class EventReader(abc.ABC, Generic[T]):
             if self.closed:
                 raise StopIteration
             until_readable(self.fileno())
+            if self.pause:
+                time.sleep(self.pause)
             self._collect()
         return event
 

@@ -8,7 +8,7 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ class ImageFile:
 
     def __init__(self, source: bytes | Image.Image | Pixels, max_pixels: int) -> None:
         self._source = source
-        with _decoding():
+        with decoding():
             image = _open(source) if isinstance(source, bytes) else source
             height, width = (image.height, image.width) if isinstance(image, Image.Image) else image.shape[:2]
             check_pixels((height, width), max_pixels)
@@ -54,7 +54,7 @@ class ImageFile:
     def pixels(self, size: Size | None = None) -> Pixels:
         """A new array, resized to `size` if that is given."""
         size = size or self.size
-        with ROOM.holding(math.prod(self.size)), _decoding():
+        with ROOM.holding(math.prod(self.size)), decoding():
             # A resize goes along the rows first, so a band at a time gives the same pixels with no full-size copy.
             narrowed = np.empty((self.size[0], size[1], 3), np.uint8)
             top = 0
@@ -97,7 +97,7 @@ def from_array(array: NDArray[Any], leading: int) -> Pixels:
 
 
 @contextmanager
-def _decoding() -> Iterator[None]:
+def decoding() -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -110,15 +110,20 @@ def _decoding() -> Iterator[None]:
         raise InputError(f"the picture is damaged or truncated: {error}") from None
 
 
-def _open(data: bytes) -> Image.Image:
+def identify(file: BinaryIO) -> Image.Image:
+    """Reads the header of a file that is at its start."""
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
-    if data[4:12] in _HEIC_BRANDS:
+    if file.read(12)[4:] in _HEIC_BRANDS:
         import pi_heif
 
         pi_heif.register_heif_opener()
         formats.append("HEIF")
-    image = Image.open(io.BytesIO(data), formats=formats)
+    return Image.open(file, formats=formats)
+
+
+def _open(data: bytes) -> Image.Image:
+    image = identify(io.BytesIO(data))
     if image.format in _CODE_POINTS and (found := _CODE_POINTS[image.format].search(data, 0, 4096)):
         image.info["nclx_profile"] = {"color_primaries": ord(found[1]), "transfer_characteristics": ord(found[2])}
     return image

@@ -13,14 +13,14 @@ from tqdm.auto import tqdm
 
 from runtime._core import Priority
 from runtime.engine.engine import Engine
-from runtime.errors import BusyError, InputError
+from runtime.errors import InputError
+from runtime.features.batch import closed_by, submit_in_turn
 from runtime.features.events import Events
 from runtime.features.output_processor import OutputProcessor, PreparedRequest
-from runtime.features.speak import RETRY_SECONDS
 from runtime.features.transcribe.splitter import Clip, Splitter
 from runtime.features.voice_activity import SAMPLE_RATE
 from runtime.inputs.cache import MediaCache
-from runtime.inputs.cancellation import Cancellation, check_cancelled, watching
+from runtime.inputs.cancellation import Cancellation, watching
 from runtime.inputs.messages import naming
 from runtime.inputs.options import InputOptions
 from runtime.inputs.prepare import Preparer
@@ -136,17 +136,10 @@ class Transcriber:
         most = options.given.get("max_tokens") or min(budget, config.generation.get("max_new_tokens") or UNLIMITED)
         task = replace(options.changed(max_tokens=most).task(config, prompt), priority=Priority.BACKGROUND)
         request = PreparedRequest(task, options, usage, self._tokenizer, began)
-        while True:
-            try:
-                events = Events(OutputProcessor(self._engine.submit(task), request))
-            except BusyError:
-                if not self._begun:  # later on, waiting beats losing the work so far
-                    raise
-                time.sleep(RETRY_SECONDS)
-                check_cancelled()
-            else:
-                self._begun = True
-                return events
+        # Once it has begun, waiting for a full queue beats losing the work so far.
+        handle = submit_in_turn(self._engine, self._cancellation, task) if self._begun else self._engine.submit(task)
+        self._begun = True
+        return Events(OutputProcessor(handle, request))
 
     def _finish(self, clip: Clip, events: Events) -> Segment:
         reply, options = self._reply(events), self._options
@@ -172,11 +165,8 @@ class Transcriber:
         return len(reply.text) > sayable and without_loops(reply.text) != reply.text
 
     def _reply(self, events: Events) -> Reply:
-        try:
-            with self._cancellation.calling(events.close):
-                reply = events.reply()
-        finally:
-            check_cancelled()  # in place of the error for a request that was closed
+        with closed_by(self._cancellation, events):
+            reply = events.reply()
         names = "prompt_tokens", "audio_tokens", "cached_tokens", "completion_tokens"
         self._usage = Usage(**{name: getattr(self._usage, name) + getattr(reply.usage, name) for name in names})
         return reply

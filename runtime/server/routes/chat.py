@@ -37,11 +37,11 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions")
 async def complete(request: Request) -> Response:
-    completion = _Completion(service_of(request), await ChatRequest.read(request))
+    completion = Completion(service_of(request), await ChatRequest.read(request))
     return event_stream(completion.chunks()) if completion.asked.stream else await completion.whole()
 
 
-class _Completion:
+class Completion:
     """Answers one chat request, as one JSON body or as a stream of chunks.
 
     Its choices are made in turn, so it holds one slot like any other request, and they share a cached prompt.
