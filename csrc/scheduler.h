@@ -132,7 +132,7 @@ class Scheduler {
     return std::any_of(request_pool.requests.begin(), request_pool.requests.end(), test);
   }
 
-  // The host steers rows one by one. A pass that would hold only such rows waits for the rest, or each would get its own.
+  // The host steers rows one by one. A pass of only such rows waits for the rest, or each would get its own.
   std::optional<Step> think(double now) {
     auto on_device = [](auto& r) { return r.lockstep() && !r.thinker.ended && r.tokens_on_their_way() > 0; };
     const bool more_soon = any(on_device) || any_lapsed_since(now - kSteerGrace);

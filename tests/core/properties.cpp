@@ -34,7 +34,8 @@ Expected alone(const Caller& caller, const EngineLimits& limits) {
   std::optional<Steering> steering = spec.steering;
   for (int draw = 0; draw < spec.thinker.max_tokens; ++draw) {
     const bool masked = steering && !steering->mask.empty();
-    int32_t token = toy_draw(text_seen, sampling_key(spec.seed, false, draw), masked || draw >= spec.thinker.min_tokens);
+    const bool may_end = masked || draw >= spec.thinker.min_tokens;
+    int32_t token = toy_draw(text_seen, sampling_key(spec.seed, false, draw), may_end);
     if (masked) token = toy_masked(token, steering->mask[0]);
     if (steering && steering->until.value_or(token) == token) steering = toy_steering(spec.id, draw + 1);
     expected.tokens.push_back(token);
