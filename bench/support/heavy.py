@@ -69,7 +69,7 @@ def _huge_video() -> Heavy:
 
 
 def _empty_messages() -> Heavy:
-    return Heavy(CHAT, "application/json", json.dumps({"messages": [{}] * 49_000}).encode())
+    return Heavy(CHAT, "application/json", json.dumps({"messages": [{}] * 15_000}).encode())
 
 
 REQUESTS: dict[str, Callable[[], Heavy]] = {

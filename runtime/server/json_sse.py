@@ -70,13 +70,14 @@ async def _body_of(request: Request) -> bytes:
 
 
 async def parse_json(body: bytes, param: str = "body") -> object:
+    is_large = large_json.is_large(body)
     try:
-        if len(body) <= large_json.PIECE_BYTES:
+        if not is_large:
             return from_json(body, allow_inf_nan=False, cache_strings="keys")
         return await asyncio.wrap_future(_PARSERS.submit(large_json.parse, body, CURRENT.get().cancellation))
     except ValueError as error:
         # In a large one, the line and column are those of a piece.
-        problem = str(error) if len(body) <= large_json.PIECE_BYTES else str(error).partition(" at line ")[0]
+        problem = str(error).partition(" at line ")[0] if is_large else error
         raise invalid(param, f"is not valid JSON: {problem}") from None
 
 

@@ -13,25 +13,39 @@ from runtime.server.errors import ApiError
 PIECE_BYTES = 256 << 10  # about a millisecond's work
 
 # Each costs a prompt a token or so, and is checked on the event loop.
-_MAX_SEPARATORS = 100_000
+_MAX_COMMAS, _MAX_CONTAINERS = 50_000, 16_000
 _MAX_BYTES_BETWEEN_STRINGS = 8 << 20
 _MAX_TEXT_CHARACTERS = 8_000_000  # more than a prompt may have; a file in base64 is ASCII
 _REST_OF_CHARACTER = re.compile(rb"[\x80-\xbf]{1,3}")
 _WHOLE_CHARACTERS = re.compile(rb'(?:[^"\\]++|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....|\\[^u])*+', re.DOTALL)
 
 
+def is_large(document: bytes) -> bool:
+    """Whether it needs `parse`, for its length or for the limits."""
+    return len(document) > PIECE_BYTES or document.count(b",") > _MAX_COMMAS or _containers(document) > _MAX_CONTAINERS
+
+
+def _containers(text: bytes) -> int:
+    return text.count(b"[") + text.count(b"{")
+
+
 def parse(document: bytes, cancellation: Cancellation) -> object:
     """Each string is read by itself, and stands as its number in the outline that is left. Raises ValueError."""
     strings: list[str] = []
     outline = bytearray()
-    position = separators = 0
+    position = commas = containers = 0
     while position < len(document):
         quote = document.find(b'"', position, position + PIECE_BYTES)
         between = document[position : position + PIECE_BYTES if quote < 0 else quote]
         outline += between
-        separators += between.count(b",") + between.count(b"[") + between.count(b"{")
-        if max(separators, len(strings) // 2) > _MAX_SEPARATORS or len(outline) > _MAX_BYTES_BETWEEN_STRINGS:
-            raise _too_large(f"over {_MAX_SEPARATORS:,} commas and brackets, or too much between its strings")
+        commas += between.count(b",")
+        containers += _containers(between)
+        if commas > _MAX_COMMAS or containers > _MAX_CONTAINERS:
+            raise _too_large(f"over {_MAX_COMMAS:,} commas or {_MAX_CONTAINERS:,} opening brackets")
+        if len(strings) > 2 * (commas + containers) + 1:
+            raise ValueError("a comma is missing")
+        if len(outline) > _MAX_BYTES_BETWEEN_STRINGS:
+            raise _too_large(f"over {_MAX_BYTES_BETWEEN_STRINGS:,} bytes outside its strings")
         position += len(between)
         if quote >= 0:
             outline += b'"%d"' % len(strings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import IntEnum
@@ -25,6 +26,8 @@ T = TypeVar("T")
 
 _WARM_UP_SAMPLES = 24_000  # a second
 _WARM_UP_PICTURE = b"P5 1 1 255 \0"  # one black pixel
+_MANY_MEDIA = 256
+_HEAVY_NICENESS = 15
 _LONG_TEXT = 500_000  # characters; more than nearly any prompt that fits
 
 
@@ -34,14 +37,16 @@ class _Work(IntEnum):
     TEXT = 0
     SOUND = 1
     PICTURES = 2
-    SLOW = 3  # videos, URLs and very long text
+    SLOW = 3  # videos, URLs, very long text and very many media
 
 
 class _Threads:
     """A thread pool. Jobs wait here and not in the executor's queue, which would hold media after a client left."""
 
-    def __init__(self, count: int, name: str) -> None:
-        self._executor, self._free = ThreadPoolExecutor(count, name), asyncio.Semaphore(count)
+    def __init__(self, count: int, name: str, *, heavy: bool) -> None:
+        # On Linux a thread has a niceness of its own. Heavy work then gets only the cores that streams leave.
+        self._executor = ThreadPoolExecutor(count, name, os.nice, (_HEAVY_NICENESS if heavy else 0,))
+        self._free = asyncio.Semaphore(count)
 
     async def start(self, job: Callable[[], T]) -> Future[T]:
         await self._free.acquire()
@@ -65,8 +70,11 @@ class Service:
         self.calls = 0  # open on /v1/realtime
         self.metrics.open_calls.set_function(lambda: self.calls)
         self.stopping = asyncio.Event()  # calls then end, each after its reply
-        self._preparing = {work: _Threads(settings.decode_threads, f"omni-{work.name.lower()}") for work in _Work}
-        self._transcribing = _Threads(settings.transcription_threads, "omni-transcribe")
+        self._preparing = {
+            work: _Threads(settings.decode_threads, f"omni-{work.name.lower()}", heavy=work > _Work.SOUND)
+            for work in _Work
+        }
+        self._transcribing = _Threads(settings.transcription_threads, "omni-transcribe", heavy=True)
 
     def input_options(self, cache_salt: str | None = None) -> dict[str, Any]:
         """What every call that takes a client's messages or media must be given. `cache_salt` is the client's own."""
@@ -143,13 +151,15 @@ def service_of(connection: HTTPConnection) -> Service:
 
 def _work_for(messages: Sequence[Mapping[str, Any]]) -> _Work:
     """The messages have not been checked yet. It looks no deeper than a medium can stand."""
-    work, characters = _Work.TEXT, 0
+    work, characters, media = _Work.TEXT, 0, 0
     for content in filter(None, (message.get("content") for message in messages)):
         for part in content if isinstance(content, list) else [content]:
             text = part.get("text") if isinstance(part, dict) else part
             if isinstance(text, str):
                 characters += len(text)
             elif isinstance(part, dict):
+                if (media := media + 1) > _MANY_MEDIA:
+                    return _Work.SLOW
                 work = max(work, _work_for_medium(part))
     return _Work.SLOW if characters > _LONG_TEXT else work
 

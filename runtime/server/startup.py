@@ -24,7 +24,7 @@ _MAX_WEBSOCKET_MESSAGE = 32 << 20
 _KEEP_ALIVE_SECONDS = 75  # longer than balancers keep a connection, so that it is they who close it
 _FAREWELL_SECONDS = 1  # after the drain, for clients to take their errors
 _EXIT_SECONDS = 4  # after the drain, for the process to end
-_SWITCH_SECONDS = 0.0002
+_SWITCH_SECONDS = 0.00002
 
 logger = logging.getLogger(__name__)
 
