@@ -70,12 +70,13 @@ class Processor:
                 checkpoint.CHAT_TEMPLATE,
             )
 
-    def __call__(self, messages: list[Json]) -> Json:
-        parts = [part for message in messages for part in message["content"]]
+    def __call__(self, *conversations: list[Json]) -> Json:
+        """A row for each, padded on the left."""
+        parts = [part for messages in conversations for message in messages for part in message["content"]]
         audio, images, videos = ([p[kind] for p in parts if kind in p] or None for kind in ("audio", "image", "video"))
-        text = self._processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        timing = {"fps": 2.0, "position_id_per_seconds": self._rate}
-        tensors = self._processor(text=text, audio=audio, images=images, videos=videos, return_tensors="pt", **timing)
+        text = self._processor.apply_chat_template(list(conversations), add_generation_prompt=True, tokenize=False)
+        rest = {"fps": 2.0, "position_id_per_seconds": self._rate, "padding": True, "padding_side": "left"}
+        tensors = self._processor(text=text, audio=audio, images=images, videos=videos, return_tensors="pt", **rest)
         return dict(tensors) | {"thinker_eos_token_id": self._end}
 
 
