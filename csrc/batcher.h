@@ -162,6 +162,7 @@ class Batcher {
     row.fields[kSlot] = r.slot;
     row.fields[kKey] = sampling_key(r.spec.seed, talker, number);
     if (!talker && r.spec.steering) row.mask = r.spec.steering->mask;
+    if (!talker) row.logits = r.spec.logits;
     // A mask may allow nothing but the end, so it overrules the least length.
     row.fields[kMayEnd] = !row.mask.empty() || number >= (talker ? r.spec.talker : r.spec.thinker).min_tokens;
     return row;
@@ -191,6 +192,7 @@ class Batcher {
       row.fields[kTableEntry] = r.slot * limits_.table_width + page;
       row.fields[kPage] = sequence.pages[page];
       if (talker) row.fields[kText] = text_for(r, generated);
+      if (row.logits) row.fields[kText] = r.tokens.back();
       step.scored |= !talker && r.spec.scored;
     }
   }

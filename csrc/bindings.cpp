@@ -45,9 +45,9 @@ void set_keys(SequenceSpec& sequence_spec, const py::bytes& joined) {
   std::copy_n(bytes.data(), sequence_spec.keys.size() * sizeof(PageKey), reinterpret_cast<char*>(sequence_spec.keys.data()));
 }
 
-Steering make_steering(const py::bytes& mask, std::optional<int32_t> until) {
+Steering make_steering(const py::bytes& mask, std::optional<int32_t> until, std::optional<int32_t> choice) {
   const std::string_view bytes = mask;
-  Steering steering{std::vector<int32_t>((bytes.size() + 3) / 4), until};
+  Steering steering{std::vector<int32_t>((bytes.size() + 3) / 4), until, choice};
   std::copy(bytes.begin(), bytes.end(), reinterpret_cast<char*>(steering.mask.data()));
   return steering;
 }
@@ -90,18 +90,21 @@ PYBIND11_MODULE(_core, m) {
       .WRITE(SequenceSpec, prompt_rows).def_property("keys", nullptr, &set_keys).WRITE(SequenceSpec, first_position)
       .WRITE(SequenceSpec, second_position).WRITE(SequenceSpec, min_tokens).WRITE(SequenceSpec, max_tokens);
   py::class_<Steering>(m, "Steering")
-      .def(py::init(&make_steering), py::kw_only(), py::arg("mask") = py::bytes(), py::arg("until") = py::none());
+      .def(py::init(&make_steering), py::kw_only(), py::arg("mask") = py::bytes(), py::arg("until") = py::none(),
+           py::arg("choice") = py::none());
   record<RequestSpec>(m, "RequestSpec")
       .WRITE(RequestSpec, id).WRITE(RequestSpec, seed).WRITE(RequestSpec, thinker).WRITE(RequestSpec, talker).WRITE(RequestSpec, media_begin)
       .WRITE(RequestSpec, media_end).WRITE(RequestSpec, end_tokens).WRITE(RequestSpec, feed).WRITE(RequestSpec, scored)
       .WRITE(RequestSpec, priority).WRITE(RequestSpec, capped).WRITE(RequestSpec, held).WRITE(RequestSpec, encode_only)
-      .WRITE(RequestSpec, through_tokens).WRITE(RequestSpec, through_until).WRITE(RequestSpec, steering).WRITE(RequestSpec, timeout);
+      .WRITE(RequestSpec, through_tokens).WRITE(RequestSpec, through_until).WRITE(RequestSpec, steering).WRITE(RequestSpec, timeout)
+      .WRITE(RequestSpec, logits);
   record<StepShape>(m, "StepShape")
       .WRITE(StepShape, kind).WRITE(StepShape, rows).WRITE(StepShape, thinker_rows).WRITE(StepShape, talker_rows).WRITE(StepShape, frames)
       .def("__eq__", [](const StepShape& self, const StepShape& other) { return self.key() == other.key(); }, py::is_operator())
       .def("__hash__", [](const StepShape& self) { return py::hash(py::cast(self.key())); });
   record<CapturedStep>(m, "CapturedStep").WRITE(CapturedStep, shape).WRITE(CapturedStep, graph);
   record<HostBuffers>(m, "HostBuffers").WRITE(HostBuffers, plan).WRITE(HostBuffers, results).WRITE(HostBuffers, event);
+  record<ChoiceBuffers>(m, "ChoiceBuffers").WRITE(ChoiceBuffers, logits).WRITE(ChoiceBuffers, last_tokens).WRITE(ChoiceBuffers, vocab);
   record<PagedTensor>(m, "PagedTensor")
       .WRITE(PagedTensor, talker).WRITE(PagedTensor, address).WRITE(PagedTensor, rows).WRITE(PagedTensor, pages).WRITE(PagedTensor, width)
       .WRITE(PagedTensor, host_offset);
@@ -119,6 +122,7 @@ PYBIND11_MODULE(_core, m) {
       .READ(RequestSummary, text_ending).READ(RequestSummary, speech_ending).READ(RequestSummary, finished).READ(RequestSummary, dry_seconds);
   py::class_<OutputBatch>(m, "OutputBatch")
       .READ(OutputBatch, tokens).READ(OutputBatch, text_ended).READ(OutputBatch, speech_ending).READ(OutputBatch, summary)
+      .READ(OutputBatch, awaits_choice)
       .def_property_readonly("scores", [](const OutputBatch& outputs) { return as_arrays(outputs.scores); })
       .def_property_readonly("packets", [](const OutputBatch& outputs) { return as_arrays(outputs.packets); });
   py::class_<EngineStats>(m, "EngineStats")
@@ -144,7 +148,7 @@ PYBIND11_MODULE(_core, m) {
   py::class_<PageCopier>(m, "PageCopier").def(py::init<std::vector<PagedTensor>, std::optional<Driver>>());
   py::class_<Executor>(m, "Executor")
       .def(py::init<EngineLimits, std::vector<CapturedStep>, std::function<void(StepShape)>, uintptr_t, uintptr_t, std::vector<HostBuffers>,
-                    std::optional<Driver>>());
+                    std::optional<Driver>, ChoiceBuffers>());
   py::class_<StepLoop>(m, "StepLoop")
       .def(py::init<EngineLimits>()).def("submit", &StepLoop::submit).def("cancel", &StepLoop::cancel)
       .def("release", &StepLoop::release).def("stop_text", &StepLoop::stop_text).def("say", &StepLoop::say).def("stats", &StepLoop::stats)

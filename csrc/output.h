@@ -36,6 +36,7 @@ struct RequestSummary {
 struct OutputBatch {
   std::vector<int32_t> tokens;
   std::vector<std::vector<int32_t>> scores;  // a Think result row for each token, if asked for
+  bool awaits_choice = false;  // its logits are on the host
   bool text_ended = false;
   std::vector<std::vector<float>> packets;
   std::optional<Ending> speech_ending;    // with the last packet or after it, unless the summary comes first

@@ -41,6 +41,7 @@ enum class TextFeed {
 struct Steering {
   std::vector<int32_t> mask;     // a bit for each id that may be drawn; empty allows all
   std::optional<int32_t> until;  // it lapses once this token is drawn; without one, after a single token
+  std::optional<int32_t> choice;  // the host's token, in place of the draw at which the last one lapsed
 };
 
 // What `submit` is asked for. Python builds it, and it names no tensor: the core sees only counts, ids and keys.
@@ -54,6 +55,8 @@ struct RequestSpec {
   int through_tokens = std::numeric_limits<int>::max();  // a text that runs on past this many is fed by the host
   std::optional<int32_t> through_until;                  // and so is a text from this token on
   std::optional<Steering> steering;                      // the one in force; `steer` brings the next
+  // Pinned memory that gets each draw's logits. The draw is then held back, for the next Steering's `choice`.
+  uintptr_t logits = 0;
   Priority priority = Priority::Realtime;
   bool scored = false;       // report log-probabilities
   bool capped = true;        // speech is cut off at a length tied to the text's
@@ -126,6 +129,7 @@ struct Request {
   int tokens_on_their_way() const { return drawn() - static_cast<int>(tokens.size()); }
   bool lockstep() const { return spec.steering && !spec.steering->until; }
   bool awaits_steering() const { return lapsed_at && !thinker.ended; }
+  bool awaits_choice() const { return spec.logits && awaits_steering(); }
 
   bool can_think() const {
     if (awaits_steering() || (lockstep() && tokens_on_their_way() > 0)) return false;

@@ -68,6 +68,7 @@ class RequestPool {
   void settle(double now) {
     for (auto request = requests.begin(); request != requests.end();) {
       if (!request->aborted && now - request->arrival > request->spec.timeout) request->aborted = Ending::TimedOut;
+      worth_admitting_ |= request->spec.logits != 0;  // its host's answer, or the lack of one, changes who may come in
       request = reclaim(*request, now) ? requests.erase(request) : std::next(request);
     }
     if (!std::exchange(worth_admitting_, false)) return;
@@ -147,6 +148,8 @@ class RequestPool {
   static constexpr double kSecondsPerRow = 50e-6;
   // Few, since a step's plan and results, and any load, may have to wait for the copy engine to finish them.
   static constexpr int kTransferPages = 8;
+  // For which a request that waits for its host's choice may keep others out.
+  static constexpr double kChoicePatience = 0.05;
 
   int pages_for(int rows) const { return (rows + limits_.page_size - 1) / limits_.page_size; }
 
@@ -197,13 +200,14 @@ class RequestPool {
     std::vector<Request*> queue;
     for (Request& r : requests) {
       const bool only_vocoding = r.slot >= 0 && r.thinker.ended && r.talker.ended;
-      if (r.state == Request::State::Waiting && !only_vocoding) queue.push_back(&r);
+      if (r.state == Request::State::Waiting && !only_vocoding && !r.awaits_choice()) queue.push_back(&r);
     }
     std::stable_sort(queue.begin(), queue.end(), [](auto* a, auto* b) { return a->rank() < b->rank(); });
     auto left = queue.begin();
     while (left != queue.end() && admit(**left, now)) ++left;
     if (copying() && !free_slots_.empty()) return;  // the pages may be on their way back
 
+    if (left != queue.end()) evict_stalled(now);
     const int kept_out = static_cast<int>(std::count_if(left, queue.end(), [](auto* r) { return r->hurried(); }));
     int wanted = kept_out - count([](auto& r) { return r.state == Request::State::Yielding; });
     for (auto r = requests.rbegin(); r != requests.rend() && wanted > 0; ++r) {
@@ -213,6 +217,17 @@ class RequestPool {
       ++preemptions;
       --wanted;
     }
+  }
+
+  // A host that chooses tokens may be stuck, or may be waiting for the very row of its batch that cannot get in.
+  void evict_stalled(double now) {
+    if (count([](auto& r) { return r.state == Request::State::Yielding; }) > 0) return;
+    const auto stalled = std::find_if(requests.rbegin(), requests.rend(), [&](const Request& r) {
+      return r.slot >= 0 && r.awaits_choice() && now - *r.lapsed_at > kChoicePatience;
+    });
+    if (stalled == requests.rend()) return;
+    stalled->state = Request::State::Yielding;
+    ++preemptions;
   }
 
   bool admit(Request& r, double now) {

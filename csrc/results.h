@@ -41,6 +41,23 @@ inline void lapse(Request& r, double now) {
   r.quick = r.hurried();
 }
 
+// The last of `tokens` is final: it goes to the reader and the Talker. `scores` is its result row, if that is wanted.
+inline void keep_token(Request& r, const int32_t* scores) {
+  const int32_t token = r.tokens.back();
+  const auto& ends = r.spec.end_tokens;
+  const bool stops = std::find(ends.begin(), ends.end(), token) != ends.end();
+  const bool last = static_cast<int>(r.tokens.size()) == r.spec.thinker.max_tokens;
+  const bool hands_over = static_cast<int>(r.tokens.size()) > r.spec.through_tokens || token == r.spec.through_until;
+  if (hands_over && !stops) r.spec.feed = TextFeed::Host;
+  const bool withheld = r.spec.feed == TextFeed::ThroughShort && last && !r.text.empty();
+  if (r.spec.feed != TextFeed::Host && !stops && !withheld) r.text.push_back(token);
+  r.output->post([&](OutputBatch& outputs) {
+    outputs.tokens.push_back(token);
+    if (scores) outputs.scores.emplace_back(scores, scores + kThinkWords);
+  });
+  if (stops || last) end_text(r, stops ? Ending::Stop : Ending::Length);
+}
+
 inline void take_token(Request& r, const int32_t* result, double now) {
   if (r.thinker.ended) return;  // a step that was launched ahead
   if (r.stale_tokens > 0) {
@@ -51,19 +68,12 @@ inline void take_token(Request& r, const int32_t* result, double now) {
   r.tokens.push_back(token);
   r.timestamps.last_token = now;
   if (!r.timestamps.first_token) r.timestamps.first_token = now;
-  const auto& ends = r.spec.end_tokens;
-  const bool stops = std::find(ends.begin(), ends.end(), token) != ends.end();
-  const bool last = static_cast<int>(r.tokens.size()) == r.spec.thinker.max_tokens;
-  const bool hands_over = static_cast<int>(r.tokens.size()) > r.spec.through_tokens || token == r.spec.through_until;
-  if (hands_over && !stops) r.spec.feed = TextFeed::Host;
-  const bool withheld = r.spec.feed == TextFeed::ThroughShort && last && !r.text.empty();
-  if (r.spec.feed != TextFeed::Host && !stops && !withheld) r.text.push_back(token);
-  r.output->post([&](OutputBatch& outputs) {
-    outputs.tokens.push_back(token);
-    if (r.spec.scored) outputs.scores.emplace_back(result, result + kThinkWords);
-  });
-  if (stops || last) return end_text(r, stops ? Ending::Stop : Ending::Length);
-  if (r.spec.steering && r.spec.steering->until.value_or(token) == token) lapse(r, now);
+  if (r.spec.logits) {
+    r.output->post([](OutputBatch& outputs) { outputs.awaits_choice = true; });
+  } else {
+    keep_token(r, r.spec.scored ? result : nullptr);
+  }
+  if (!r.thinker.ended && r.spec.steering && r.spec.steering->until.value_or(token) == token) lapse(r, now);
 }
 
 inline void take_frame(Request& r, const int32_t* codes, const EngineLimits& limits, double now) {

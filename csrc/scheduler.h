@@ -71,6 +71,10 @@ class Scheduler {
   void steer(Request& r, Steering steering) {
     if (r.thinker.ended) return;
     if (!r.lapsed_at) throw std::logic_error("the request's steering has not lapsed");
+    if (r.spec.logits) {
+      r.tokens.back() = steering.choice.value();
+      keep_token(r, nullptr);
+    }
     r.spec.steering = std::move(steering);
     r.lapsed_at.reset();
   }

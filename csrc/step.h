@@ -47,6 +47,7 @@ struct Row {
   std::array<int32_t, kFields> fields{};
   std::vector<int32_t> codes;
   std::vector<int32_t> mask = {};
+  uintptr_t logits = 0;  // where they go, if the host chooses its tokens. kText then has the last choice
 };
 
 // Consecutive prompt rows of one request, with all that the host worker needs to stage them.

@@ -91,7 +91,7 @@ class SequenceSpec:
     max_tokens: int
 
 class Steering:
-    def __init__(self, *, mask: bytes = ..., until: int | None = ...) -> None: ...
+    def __init__(self, *, mask: bytes = ..., until: int | None = ..., choice: int | None = ...) -> None: ...
 
 @dataclass(kw_only=True)
 class RequestSpec:
@@ -109,6 +109,7 @@ class RequestSpec:
     through_tokens: int = ...
     through_until: int | None = ...
     steering: Steering | None = ...
+    logits: int = ...
     capped: bool = ...
     media_begin: int = ...
     media_end: int = ...
@@ -131,6 +132,12 @@ class HostBuffers:
     plan: int
     results: int
     event: int
+
+@dataclass(kw_only=True)
+class ChoiceBuffers:
+    logits: int = ...
+    last_tokens: int = ...
+    vocab: int = ...
 
 @dataclass(kw_only=True)
 class PagedTensor:
@@ -193,6 +200,7 @@ class RequestSummary:
 class OutputBatch:
     tokens: list[int]
     scores: list[NDArray[np.int32]]
+    awaits_choice: bool
     text_ended: bool
     speech_ending: Ending | None
     packets: list[NDArray[np.float32]]
@@ -236,6 +244,7 @@ class Executor:
         results: int,
         host_buffers: Sequence[HostBuffers],
         driver: Driver | None,
+        choices: ChoiceBuffers,
         /,
     ) -> None: ...
 

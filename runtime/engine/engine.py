@@ -15,6 +15,7 @@ import torch
 from runtime._core import (
     HOST_BUFFER_COUNT,
     CapturedStep,
+    ChoiceBuffers,
     EngineStats,
     Executor,
     HostBuffers,
@@ -76,7 +77,8 @@ class Engine:
             ]
             stream.synchronize()
         addresses = self.runner.buffers.plan.data_ptr(), self.runner.buffers.results.data_ptr()
-        executor = Executor(limits, captured_steps, self._run_step, *addresses, host_buffers, stream.driver())
+        choices = self.runner.think.choice_buffers() if self.runner.think else ChoiceBuffers()
+        executor = Executor(limits, captured_steps, self._run_step, *addresses, host_buffers, stream.driver(), choices)
         self._start_thread("omni-steps", partial(self._loop.run, executor))
         self._start_thread("omni-host", self._work)
         host_bytes = capacity.host_cache_bytes
@@ -135,6 +137,8 @@ class Engine:
             spec.end_tokens = text.end_tokens
             spec.scored = text.scored
             spec.steering = text.steering
+            if text.logits is not None:
+                spec.logits = text.logits.data_ptr()
         if speech and config.speech:
             if prompt.reply_header is None:
                 raise InputError("speech needs a prompt that ends where the assistant's turn begins")
@@ -190,6 +194,7 @@ class Engine:
         if threading.current_thread() not in self._threads:
             for thread in self._threads:
                 thread.join()
+            self._requests.clear()  # only now, as a step may have been copying logits to one
             del self.model, self.runner, self._graphs
 
     def _stop(self, cause: BaseException) -> None:
@@ -242,7 +247,6 @@ class Engine:
                     else:
                         self.runner.stage(step, self._requests)
                 self._loop.host_done(ready)
-        self._requests.clear()
 
     def _encode(self, chunk: PrefillChunk) -> int | None:
         assert self.runner.encode is not None

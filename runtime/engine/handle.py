@@ -55,10 +55,12 @@ class RequestHandle:
         until_readable(self.output.fileno())
         return self.output.take()
 
-    def outcome(self) -> RequestOutput:
+    def outcome(self, taken: Sequence[OutputBatch] = ()) -> RequestOutput:
+        """Waits for the end. `taken` is what `wait` has already given."""
         tokens, packets = [], []
+        earlier = iter(taken)
         while True:
-            outputs = self.wait()
+            outputs = next(earlier, None) or self.wait()
             tokens += outputs.tokens
             packets += outputs.packets
             if outputs.summary is not None:

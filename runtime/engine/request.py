@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from runtime._core import Priority, Steering, TextFeed
 from runtime.kernels.sampling import SamplingParams
 from runtime.prompt import Prompt
@@ -20,6 +22,7 @@ class TextTask:
     min_tokens: int = 0
     scored: bool = False
     steering: Steering | None = None  # the first; the reader must answer each lapse with `RequestHandle.steer`
+    logits: Tensor | None = None  # a host buffer for each draw's; every later Steering must then bring a `choice`
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from runtime._core import MAX_CHUNKS, THINK_WORDS, TOP_SCORES, EngineLimits, PlanField, PrefillChunk
+from runtime._core import MAX_CHUNKS, THINK_WORDS, TOP_SCORES, ChoiceBuffers, EngineLimits, PlanField, PrefillChunk
 from runtime.engine.buffers import StepBuffers
 from runtime.engine.device import Stream
 from runtime.engine.kv_cache import PagedKVCache
@@ -49,6 +49,10 @@ class ThinkerStage:
         state = [self.kv_cache.layers, self.kv_cache.page_table, self.sampler.params, self.sampler.marks]
         state += [self.inputs.staged, self.last_tokens, self.logits, self.media]
         return state if self.taps is None else [*state, self.taps]
+
+    def choice_buffers(self) -> ChoiceBuffers:
+        vocab = self.logits.shape[1]
+        return ChoiceBuffers(logits=self.logits.data_ptr(), last_tokens=self.last_tokens.data_ptr(), vocab=vocab)
 
     def open(self, chunk: PrefillChunk, task: TextTask, rows: PromptRows) -> None:
         marks: dict[int, ArrayLike] = {ENDING: task.end_tokens, PROMPTED: rows.tokens}
