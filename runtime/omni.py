@@ -35,6 +35,7 @@ from runtime.inputs.tokenizer import Tokenizer
 from runtime.kernels.ops import TritonOps
 from runtime.kernels.packed import QuantKind
 from runtime.keywords import CallOptions, ChatOptions, SpeakOptions, TranscribeOptions
+from runtime.loading.hub import HubOptions, hub_access
 from runtime.loading.source import DeviceLike, Kernels, ModelSource, Startup, choose_device, choose_dtype, choose_ops
 from runtime.models.config import Config
 from runtime.models.model import Model
@@ -95,8 +96,9 @@ class Omni:
         device_map: DeviceLike | dict[str, DeviceLike] | None = None,
         torch_dtype: torch.dtype | str | None = None,
         attn_implementation: str | None = None,
+        **hub: Unpack[HubOptions],
     ) -> Self:
-        """Load a hub id, a folder, "random:tiny" or "random:30b". The last three arguments are transformers' names."""
+        """Load a hub id, a folder, "random:tiny" or "random:30b". From `device_map` on, the names are transformers'."""
         if attn_implementation not in _ATTENTION:
             raise ValueError(f"attn_implementation={attn_implementation!r} is not supported")
         startup = Startup()
@@ -113,6 +115,7 @@ class Omni:
             quantize_head=quantize_head,
             adapter=adapter,
             tokenizer=tokenizer,
+            hub=hub_access(hub),
         )
         if enable_audio_output is None:
             enable_audio_output = speech_only or audio_output_enabled()
@@ -179,9 +182,9 @@ class Omni:
             self._start(model)
 
     @property
-    def thinker(self) -> Self:
-        """transformers' examples ask it for the device."""
-        return self
+    def thinker(self) -> generate.Thinker:
+        """As in transformers, its `generate` gives text alone."""
+        return generate.Thinker(self.device, self.dtype, self.generate)
 
     def eval(self) -> Self:
         """As on a torch module; there is no other mode."""

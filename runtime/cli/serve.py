@@ -113,7 +113,8 @@ def _model(arguments: argparse.Namespace, filed: Arguments) -> str:
 def _loading(filed: Arguments) -> dict[str, Any]:
     from runtime.omni import Omni
 
-    _, *names = inspect.signature(Omni.from_pretrained).parameters
+    parameters = inspect.signature(Omni.from_pretrained).parameters
+    names = [name for name, parameter in parameters.items() if parameter.kind == parameter.KEYWORD_ONLY]
     if unknown := sorted(filed.loading.keys() - names):
         raise ValueError(f"loading: {unknown[0]} is not one of {', '.join(names)}")
     return ({} if filed.gpus else {"device": "cpu"}) | filed.loading

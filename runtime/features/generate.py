@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,16 +18,17 @@ from runtime.engine.engine import Engine
 from runtime.engine.handle import RequestHandle, RequestOutput
 from runtime.engine.request import SpeechTask, Task, TextTask
 from runtime.errors import InputError
+from runtime.features.generate_arguments import Arguments, refuse_the_rest
+from runtime.features.generate_hooks import HookedBatch, Hooks, Steps, Streamer
 from runtime.inputs.processed import prompts_from_tensors
 from runtime.kernels.sampling import SamplingParams
-from runtime.keywords import ReplyOptions, TransformersSampling
 from runtime.models.config import Config
-from runtime.options import DEFAULT_VOICE, TALKER_SAMPLING, checkpoint_sampling, find_voice, sampling_with
-from runtime.validation import rules_of
+from runtime.options import DEFAULT_VOICE, TALKER_SAMPLING, checkpoint_sampling, find_voice
+from runtime.validation import Rule, at_least
 
 _TENSORS = set(inspect.signature(prompts_from_tensors).parameters) - {"config"}
-# Settings that change nothing here, with the values for which that is true.
-_HARMLESS = {"num_beams": (1,), "num_return_sequences": (1,), "use_cache": (True, False)}
+_STREAMER = Rule("an object with `put` and `end`", lambda value: hasattr(value, "put") and hasattr(value, "end"))
+_CALLABLES = Rule("a list of callables", lambda value: isinstance(value, list | tuple) and all(map(callable, value)))
 
 
 @dataclass(frozen=True)
@@ -34,49 +36,45 @@ class GenerateOutput:
     """For `return_dict_in_generate`. It also unpacks as (itself, None), as Qwen's examples need without speech."""
 
     sequences: Tensor
+    scores: Steps | None = None
+    logits: Steps | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
 
     def __iter__(self) -> Iterator[GenerateOutput | None]:
         return iter((self, None))
 
 
-class _Arguments:
-    """One model's arguments. Each is taken once, and what is left over is refused by name."""
+@dataclass(frozen=True)
+class Thinker:
+    """`Omni.thinker`: the same model, as transformers' scripts use it for text alone."""
 
-    def __init__(self, given: dict[str, Any], *prefixes: str) -> None:
-        self._given, self._prefixes = given, prefixes
+    device: torch.device
+    dtype: torch.dtype
+    _generate: Callable[..., Any]
 
-    def take(self, name: str, default: Any = None, rule: str | None = None) -> Any:
-        for prefix in reversed(self._prefixes):
-            if (value := self._given.pop(prefix + name, None)) is not None:
-                default = value
-                if rule:
-                    rules_of(ReplyOptions)[rule].check(prefix + name, value)
-                if name in _HARMLESS and value not in _HARMLESS[name]:
-                    raise InputError(f"{prefix}{name}={value!r} is not supported")
-        return default
+    def generate(self, input_ids: Tensor, **arguments: Any) -> Any:
+        """The ids, with no Talker run."""
+        return self._generate(input_ids, **arguments | {"return_audio": False})
 
-    def sampling(self, defaults: SamplingParams) -> SamplingParams:
-        for name in _HARMLESS:
-            self.take(name)
-        # A greedy checkpoint that is told to sample gets transformers' own defaults.
-        base = defaults if defaults.temperature else defaults._replace(temperature=1.0, top_k=50)
-        settings = sampling_with(
-            base, **{name: self.take(name, rule=name) for name in TransformersSampling.__annotations__}
-        )
-        return settings if self.take("do_sample", defaults.temperature > 0) else settings._replace(temperature=0.0)
+    def eval(self) -> Self:
+        return self
 
 
-def _text_task(config: Config, thinker: _Arguments) -> TextTask:
+def _text_task(config: Config, thinker: Arguments) -> TextTask:
     ends = tuple(torch.as_tensor(thinker.take("eos_token_id", config.tokens.im_end)).flatten().tolist())
     if not all(isinstance(end, int) and 0 <= end < config.vocab for end in ends):
         raise InputError(f"eos_token_id must be ids below {config.vocab}, not {ends}")
-    most, least = thinker.take("max_new_tokens", 1024, "max_tokens"), thinker.take("min_new_tokens", 0, "min_tokens")
+    most, least = thinker.take("max_new_tokens", None, "max_tokens"), thinker.take("min_new_tokens", 0, "min_tokens")
+    if most is not None:
+        thinker.take("max_length")  # which it overrules, as in transformers
     # As in transformers, only `do_sample` turns sampling on.
     defaults = checkpoint_sampling(config) if config.generation.get("do_sample") else SamplingParams()
-    return TextTask(thinker.sampling(defaults), ends, most, least)
+    return TextTask(thinker.sampling(defaults), ends, most or 1024, least)
 
 
-def _speech_task(config: Config, talker: _Arguments, speaker: object, *, wanted: bool) -> SpeechTask | None:
+def _speech_task(config: Config, talker: Arguments, speaker: object, *, wanted: bool) -> SpeechTask | None:
     sampling = talker.sampling(TALKER_SAMPLING)
     # transformers completes a frame only when it draws the next, so N draws give N - 1 frames.
     frames = talker.take("max_new_tokens", 4096, "max_tokens") - 1
@@ -88,22 +86,57 @@ def _speech_task(config: Config, talker: _Arguments, speaker: object, *, wanted:
     return SpeechTask(find_voice(config, speaker)[1], sampling, frames, least, TextFeed.THROUGH_SHORT, capped=False)
 
 
-def run(engine: Engine, given: dict[str, Any]) -> tuple[list[RequestOutput], TextTask, bool]:
-    """Takes from `given` what it honours, and refuses the rest. Returns each row's outcome, and if it was spoken."""
-    config = engine.config
-    prompts = prompts_from_tensors(config, **{name: given.pop(name) for name in _TENSORS & given.keys()})
-    given.pop("use_audio_in_video", None)  # the tokens tell
-    return_audio, speaker = given.pop("return_audio", None), given.pop("speaker", DEFAULT_VOICE)
-    spoken = config.speech is not None if return_audio is None else bool(return_audio)
-    text = _text_task(config, _Arguments(given, "thinker_", ""))
-    speech = _speech_task(config, _Arguments(given, "talker_"), speaker, wanted=spoken)
-    if refused := sorted(name for name, value in given.items() if value is not None):
-        raise InputError(f"generate cannot honour {', '.join(refused)}")
-    seeds = torch.randint(1 << 62, (len(prompts),)).tolist()  # so torch.manual_seed makes a run repeat
-    tasks = [
-        Task(prompt, text, speech, seed, priority=Priority.OFFLINE) for prompt, seed in zip(prompts, seeds, strict=True)
-    ]
-    return _outcomes(engine, tasks), text, spoken
+def _hooks(thinker: Arguments, streamer: Streamer | None, *, as_record: bool) -> Hooks:
+    scores, logits = thinker.take("output_scores"), thinker.take("output_logits")
+    return Hooks(
+        streamer,
+        thinker.take("logits_processor", (), _CALLABLES),
+        thinker.take("stopping_criteria", (), _CALLABLES),
+        keeps_scores=bool(as_record and scores),
+        keeps_logits=bool(as_record and logits),
+    )
+
+
+def run(engine: Engine, given: dict[str, Any]) -> tuple[list[RequestOutput], Any]:
+    """Takes from `given` what it honours, and refuses the rest. Returns each row's outcome, and `generate`'s result."""
+    thinker = Arguments(given, "thinker_", "")
+    with ExitStack() as streaming:
+        if (streamer := thinker.take("streamer", rule=_STREAMER)) is not None:
+            streaming.callback(streamer.end)  # after an error too, or its reader would wait for ever
+        thinker.unpack_generation_config()
+        config, input_ids = engine.config, given["input_ids"]
+        prompts = prompts_from_tensors(config, **{name: given.pop(name) for name in _TENSORS & given.keys()})
+        given.pop("use_audio_in_video", None)  # the tokens tell
+        return_audio, speaker = given.pop("return_audio", None), given.pop("speaker", DEFAULT_VOICE)
+        spoken = config.speech is not None if return_audio is None else bool(return_audio)
+        text = _text_task(config, thinker)
+        speech = _speech_task(config, Arguments(given, "talker_"), speaker, wanted=spoken)
+        pad = int(thinker.take("pad_token_id", next(iter(text.end_tokens), 0)))
+        as_record = thinker.take("return_dict_in_generate", False)
+        hooks = _hooks(thinker, streamer, as_record=as_record)
+        copies = thinker.take("num_return_sequences", 1, at_least(1))
+        if copies > 1 and not text.sampling.temperature:
+            raise InputError(f"num_return_sequences={copies} needs do_sample=True, or all would be the same")
+        refuse_the_rest(given)
+
+        input_ids = input_ids.repeat_interleave(copies, 0)
+        seeds = torch.randint(1 << 62, (len(input_ids),)).tolist()  # so torch.manual_seed makes a run repeat
+        tasks = [
+            Task(prompts[row // copies], text, speech, seed, priority=Priority.OFFLINE)
+            for row, seed in enumerate(seeds)
+        ]
+        if hooks.choose or streamer is not None:
+            batch = HookedBatch(hooks, text, input_ids, pad)
+            outcomes = batch.run(engine, tasks, on_text_end=streaming.close)
+            record = GenerateOutput(batch.ids, batch.scores, batch.logits)
+        else:
+            outcomes = _outcomes(engine, tasks)
+            record = GenerateOutput(_sequences(input_ids, outcomes, pad))
+    result = record if as_record else record.sequences
+    if not spoken:
+        return outcomes, result
+    waves = [torch.from_numpy(outcome.samples).to(input_ids.device) for outcome in outcomes]
+    return outcomes, (result, waves[0][None, None] if len(waves) == 1 else waves)
 
 
 def _outcomes(engine: Engine, tasks: Sequence[Task]) -> list[RequestOutput]:
@@ -122,17 +155,12 @@ def _outcomes(engine: Engine, tasks: Sequence[Task]) -> list[RequestOutput]:
     return outcomes
 
 
-def generate(engine: Engine, input_ids: Tensor, arguments: dict[str, Any]) -> Any:
-    thinker = _Arguments(arguments, "thinker_", "")
-    pad, as_record = thinker.take("pad_token_id"), thinker.take("return_dict_in_generate", False)
-    outcomes, text, spoken = run(engine, arguments | {"input_ids": input_ids})
-    filler = next(iter(text.end_tokens), 0) if pad is None else pad
-    replies = np.full((len(outcomes), max(len(outcome.tokens) for outcome in outcomes)), filler)
+def _sequences(input_ids: Tensor, outcomes: Sequence[RequestOutput], pad: int) -> Tensor:
+    replies = np.full((len(outcomes), max(len(outcome.tokens) for outcome in outcomes)), pad)
     for row, outcome in zip(replies, outcomes, strict=True):
         row[: len(outcome.tokens)] = outcome.tokens
-    ids = torch.cat((input_ids, torch.from_numpy(replies).to(input_ids)), 1)
-    result = GenerateOutput(ids) if as_record else ids
-    if not spoken:
-        return result
-    waves = [torch.from_numpy(outcome.samples).to(input_ids.device) for outcome in outcomes]
-    return result, waves[0][None, None] if len(waves) == 1 else waves
+    return torch.cat((input_ids, torch.from_numpy(replies).to(input_ids)), 1)
+
+
+def generate(engine: Engine, input_ids: Tensor, arguments: dict[str, Any]) -> Any:
+    return run(engine, arguments | {"input_ids": input_ids})[1]

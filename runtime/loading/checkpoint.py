@@ -15,6 +15,7 @@ from safetensors import safe_open
 
 from runtime.loading import formats
 from runtime.loading.formats import Entry, Stored
+from runtime.loading.hub import DEFAULT_ACCESS, HubAccess
 from runtime.models.config import CheckpointError, Config, Json
 
 VISION_PREFIXES = ("thinker.visual.",)
@@ -37,12 +38,15 @@ _OUTER_TOKENS = {
 }
 
 
-def locate(name: str, revision: str | None = None, *, shards: Iterable[str] = ()) -> Path:
+def locate(
+    name: str, revision: str | None = None, *, shards: Iterable[str] = (), hub: HubAccess = DEFAULT_ACCESS
+) -> Path:
     """The folder of a local or hub checkpoint. Of its weights, only the `shards` are downloaded."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
+    patterns = ["*.json", "*.txt", "*.jinja", *shards]
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.txt", "*.jinja", *shards]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, **vars(hub)))
     except Exception as error:  # noqa: BLE001 (network errors are of whichever HTTP client the hub's version uses)
         raise CheckpointError(f"{name!r} is not a folder, and the hub did not give it: {error}") from None
 
@@ -98,10 +102,13 @@ class Checkpoint:
     They go by their published names, whatever the shards call them.
     """
 
-    def __init__(self, name: str, folder: Path, settings: Json, skip: tuple[str, ...]) -> None:
+    def __init__(
+        self, name: str, folder: Path, settings: Json, skip: tuple[str, ...], hub: HubAccess = DEFAULT_ACCESS
+    ) -> None:
         self.name, self.folder, self.settings, self.skip = name, folder, settings, skip
         # The hub's cache names a folder for its commit, which keeps the shards to it if the branch moves.
         self._commit = None if Path(name).expanduser().is_dir() else folder.name
+        self._hub = hub
         self._described: dict[str, Stored] = {}
 
     @cached_property
@@ -132,11 +139,16 @@ class Checkpoint:
             name: entry for name, entry in named if not (name.startswith(self.skip) or formats.is_for_activations(name))
         }
 
+    def _to_fetch(self, shard: str) -> bool:
+        if self._commit is None or self._hub.local_files_only:
+            return False
+        return self._hub.force_download or not (self.folder / shard).exists()
+
     def _header(self, shard: str) -> list[Entry]:
         try:
-            if self._commit and not (self.folder / shard).exists():
-                remote = parse_safetensors_file_metadata(self.name, shard, revision=self._commit).tensors
-                in_order = sorted(remote.items(), key=lambda item: item[1].data_offsets)
+            if self._to_fetch(shard):
+                remote = parse_safetensors_file_metadata(self.name, shard, revision=self._commit, token=self._hub.token)
+                in_order = sorted(remote.tensors.items(), key=lambda item: item[1].data_offsets)
                 return [Entry(shard, key, tensor.dtype, tuple(tensor.shape)) for key, tensor in in_order]
             with safe_open(self.folder / shard, "pt") as tensors:
                 slices = ((name, tensors.get_slice(name)) for name in tensors.offset_keys())
@@ -164,8 +176,8 @@ class Checkpoint:
         return dict(sorted(stored.items(), key=lambda item: places[next(iter(item[1].parts))]))
 
     def download(self) -> None:
-        if not all((self.folder / shard).exists() for shard in self.shards):
-            locate(self.name, self._commit, shards=self.shards)
+        if any(map(self._to_fetch, self.shards)):
+            locate(self.name, self._commit, shards=self.shards, hub=self._hub)
 
 
 def refuse(fault: str, tensors: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -26,6 +26,7 @@ from runtime.loading import checkpoint, presets, random_weights, weight_loader
 from runtime.loading.adapter import Adapter
 from runtime.loading.checkpoint import Checkpoint
 from runtime.loading.formats import Stored
+from runtime.loading.hub import DEFAULT_ACCESS, HubAccess
 from runtime.models.config import Config
 from runtime.models.model import Model
 from runtime.models.weights import Schemes, Shape, Weights
@@ -86,6 +87,7 @@ class ModelSource:
     tokenizer_folder: Path | None = None
     quantize_head: QuantKind | None = None
     embedding_on_host: bool = False
+    hub: HubAccess = DEFAULT_ACCESS
 
     @classmethod
     def find(
@@ -98,21 +100,23 @@ class ModelSource:
         quantize_head: QuantKind | None = None,
         adapter: str | os.PathLike[str] | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        hub: HubAccess = DEFAULT_ACCESS,
     ) -> ModelSource:
         for argument, kind in {"quantize": quantize, "quantize_talker": quantize_talker}.items():
             if kind not in (None, *SCHEMES):
                 raise ValueError(f"{argument} must be one of {', '.join(map(repr, SCHEMES))}, not {kind!r}")
         if quantize_head not in (None, "fp8", "int8"):
             raise ValueError(f"quantize_head must be 'fp8' or 'int8', not {quantize_head!r}")
-        folder = None if name.startswith(presets.PREFIX) else checkpoint.locate(name, revision)
-        words = checkpoint.locate(os.fspath(tokenizer)) if tokenizer else folder
+        locate = partial(checkpoint.locate, hub=hub)
+        folder = None if name.startswith(presets.PREFIX) else locate(name, revision)
+        words = locate(os.fspath(tokenizer)) if tokenizer else folder
         config = checkpoint.read_config(folder, words) if folder else presets.preset_config(name)
         if adapter and not folder:
             raise ValueError(f"an adapter needs a checkpoint, and {name} has random weights")
-        merged = Adapter(checkpoint.locate(os.fspath(adapter), shards=[adapters.FILE]), config) if adapter else None
-        if folder and config.speech and Checkpoint(name, folder, config.quantization, ()).lacks_speech():
+        merged = Adapter(locate(os.fspath(adapter), shards=[adapters.FILE]), config) if adapter else None
+        if folder and config.speech and Checkpoint(name, folder, config.quantization, (), hub).lacks_speech():
             config = replace(config, speech=None)
-        return cls(name, config, folder, False, quantize, quantize_talker, merged, words, quantize_head)
+        return cls(name, config, folder, False, quantize, quantize_talker, merged, words, quantize_head, hub=hub)
 
     def without_speech(self) -> ModelSource:
         return replace(self, config=replace(self.config, speech=None))
@@ -134,7 +138,7 @@ class ModelSource:
         skip: tuple[str, ...] = checkpoint.THINKING_PREFIXES if self.speech_only else ()
         skip += () if self.config.speech else checkpoint.SPEECH_PREFIXES
         skip += () if self.config.sees else checkpoint.VISION_PREFIXES
-        return Checkpoint(self.name, self.folder, self.config.quantization, skip) if self.folder else None
+        return Checkpoint(self.name, self.folder, self.config.quantization, skip, self.hub) if self.folder else None
 
     def schemes(self, quantize: QuantKind | None, quantize_talker: QuantKind | None) -> Schemes:
         """The Thinker's and Talker's layers are packed as they are stored unless asked otherwise; the head if asked."""
