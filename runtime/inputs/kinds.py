@@ -22,6 +22,8 @@ def kind_of(path: Path) -> Literal["audio", "image", "video"]:
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
     with file:
+        if file.peek(12)[8:12] == b"WAVE":  # FFmpeg's probe costs twice what decoding a short clip does
+            return "audio"
         with images.decoding(), suppress(UnidentifiedImageError):
             image = images.identify(file)
             return "video" if image.format in _ANIMATIONS and getattr(image, "is_animated", False) else "image"
