@@ -46,6 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from runtime.features.transcribe.transcriber import transcription_prompt
+
+    transcription_prompt(arguments.language, arguments.translate_to, arguments.prompt)  # a bad one is no file's fault
     files = arguments.files
     form = arguments.format or transcript_format_of(arguments.out or "")
     outs, several, failures = _outputs(arguments, form), len(files) > 1, 0

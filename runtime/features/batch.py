@@ -68,7 +68,7 @@ class Batch:
         self.width = 2 * engine.slots + threads  # one running and one queued for each slot, and those being decoded
         self._engine, self._prepare, self._ahead_tokens = engine, prepare, ahead_tokens
         self._decoders, self._free_decoders = ThreadPoolExecutor(threads, "omni-decode"), threading.Semaphore(threads)
-        self._cancellation = Cancellation()
+        self.cancellation = Cancellation()
         self._tokens = 0
         self._changed = threading.Condition()
 
@@ -77,22 +77,22 @@ class Batch:
         with self._free_decoders:
             with self._changed:
                 self._changed.wait_for(lambda: self._tokens < self._ahead_tokens)
-            with watching(self._cancellation):
+            with watching(self.cancellation):
                 return self._decoders.submit(job).result()
 
     def events(self, messages: Messages, options: Mapping[str, Any]) -> Generator[Event, None, None]:
         """Those of `Omni.stream`, in larger pieces."""
 
         def prepare() -> PreparedRequest:
-            request = self._prepare(messages, {**options, "cancellation": self._cancellation})
+            request = self._prepare(messages, {**options, "cancellation": self.cancellation})
             self._count(request.usage.prompt_tokens)
             return replace(request, task=replace(request.task, priority=Priority.OFFLINE))
 
         request = self.decoded(prepare)
         try:
-            events = chat.answer(partial(submit_in_turn, self._engine, self._cancellation), request)
+            events = chat.answer(partial(submit_in_turn, self._engine, self.cancellation), request)
             events.pause = _READ_SECONDS
-            with closed_by(self._cancellation, events):
+            with closed_by(self.cancellation, events):
                 yield from events
         finally:
             self._count(-request.usage.prompt_tokens)
@@ -103,12 +103,12 @@ class Batch:
 
     def check(self) -> None:
         """Call this after a request's error. It raises if the fault is not that request's own."""
-        with watching(self._cancellation):
+        with watching(self.cancellation):
             self._engine.check()
 
     def close(self) -> None:
         """The decoding threads end when this object is freed."""
-        self._cancellation.cancel()
+        self.cancellation.cancel()
 
     def __enter__(self) -> Self:
         return self

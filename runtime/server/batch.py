@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from runtime import Event, Omni
+from runtime import Cancellation, Event, Omni
 from runtime.server.audio_ids import AudioIds
 from runtime.server.context import serving_request
 from runtime.server.errors import invalid
@@ -46,11 +46,13 @@ class _LineService(Service):
                 yield event
 
 
-def complete(line: object, omni: Omni, settings: Settings, run: Run, seed: str) -> tuple[Json, str]:
+def complete(
+    line: object, omni: Omni, settings: Settings, run: Run, cancellation: Cancellation, seed: str
+) -> tuple[Json, str]:
     """The response's body and its speech's format, or the route's error. `seed` serves a request that has none."""
     asked = ChatRequest.model_validate(_Line.model_validate(line).body)
     if asked.stream:
         raise invalid("stream", "a batch has whole replies; leave it out")
-    with serving_request():
+    with serving_request() as context, cancellation.calling(context.cancellation.cancel):
         response = asyncio.run(Completion(_LineService(omni, settings, run, seed), asked).whole())
     return from_json(bytes(response.body)), asked.audio.format

@@ -32,7 +32,7 @@ class FolderJob:
 
         self._arguments, self._folder, self._out = arguments, arguments.input.resolve(), arguments.out
         self._options = {"voice": None} | shared.given(arguments, _OPTIONS)
-        self._settings = model | shared.given(arguments, FLAGS)
+        self._settings = model | shared.given(arguments, set(FLAGS) - {"timeout"})  # a retry may allow more time
         if arguments.audio_format and not arguments.voice:
             raise InputError("--audio-format needs --voice")
         split_options(self._options)  # a bad flag is no file's fault

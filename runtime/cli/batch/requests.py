@@ -70,7 +70,7 @@ class RequestsJob:
         if line.problem:
             return _failed(line, line.problem)
         try:
-            body, form = complete(line.request, omni, self._settings, batch.events, seed=line.id)
+            body, form = complete(line.request, omni, self._settings, batch.events, batch.cancellation, seed=line.id)
         except Exception as error:  # noqa: BLE001 (as on the server)
             batch.check()
             return _failed(line, as_api_error(error))
