@@ -101,13 +101,13 @@ def _transcripts(
     from runtime.features.ordered import in_order
 
     cancellation = Cancellation()
-    options = shared.given(arguments, _OPTIONS) | {"cancellation": cancellation}
+    options = shared.given(arguments, _OPTIONS)
 
     @delaying_exit()
     def transcribe(file: str) -> tuple[Transcript | InputError, float]:
         began = time.monotonic()
         try:
-            return omni.transcribe(file, **options), time.monotonic() - began
+            return omni.transcribe(file, cancellation=cancellation, **options), time.monotonic() - began
         except InputError as error:
             return InputError(str(error)), 0.0  # a new one holds no frames, and so no media
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from typing import TypeVar
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 HELD_BYTES = 256 << 20  # of results that wait for an earlier one
 

@@ -152,7 +152,8 @@ def test_requests_mean_what_they_mean_on_the_server(builtin):
         line("torn")[:40] + "\n": "line 10 is not JSON",
         line(7): "custom_id",
     }
-    Path("requests.jsonl").write_text("".join([*good, *bad]))
+    bad[line("code page", "\udce9")] = "UTF-8"
+    Path("requests.jsonl").write_text("".join([*good, *bad]), errors="surrogateescape")
     assert main([*REQUESTS, "--allow-media-folder", "in"]) == 0
     choices, said, heard = (ChatCompletion.model_validate(row["response"]["body"]) for row in rows()[:3])
     expected = [builtin.chat("Hi", voice=None, max_tokens=3, temperature=1, seed=seed).text for seed in (5, 6)]

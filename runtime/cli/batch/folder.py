@@ -31,7 +31,7 @@ class FolderJob:
         from runtime.options import split_options
 
         self._arguments, self._folder, self._out = arguments, arguments.input.resolve(), arguments.out
-        self._options = {"voice": None} | shared.given(arguments, _OPTIONS)
+        self._options: rows.Row = {"voice": None} | shared.given(arguments, _OPTIONS)
         self._settings = model | shared.given(arguments, set(FLAGS) - {"timeout"})  # a retry may allow more time
         if arguments.audio_format and not arguments.voice:
             raise InputError("--audio-format needs --voice")
