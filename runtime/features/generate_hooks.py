@@ -1,7 +1,7 @@
 """The callers' code that transformers' `generate` runs at each token: streamers, logits processors, stopping criteria.
 
-They see a whole batch at a time, on the caller's thread. A streamer only watches. With any of the others the host chooses
-each token: the engine hands over a row's logits, and goes on from the choice that a Steering brings back.
+They see a whole batch at a time, on the caller's thread. A streamer only watches. With any of the others the host
+chooses each token: the engine hands over a row's logits, and goes on from the choice that a Steering brings back.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ class _Row:
 
 
 class HookedBatch:
-    """One call of `generate` that has hooks. After `run`, `ids`, `scores` and `logits` are as transformers gives them."""
+    """One call of `generate` with hooks. After `run`, `ids`, `scores` and `logits` are in transformers' shapes."""
 
     def __init__(self, hooks: Hooks, text: TextTask, input_ids: Tensor, pad: int) -> None:
         self._hooks, self._text, self._pad = hooks, text, pad
@@ -145,7 +145,7 @@ class HookedBatch:
         scores = self._processed(logits, step)
         if self.scores is not None:
             self.scores += (scores,)
-        tokens = dict(zip(live, self._draw(scores[list(live)]), strict=True))
+        tokens = self._draw(scores, list(live))
         self._append([tokens.get(index) for index in range(len(rows))])
         stops = torch.zeros(len(rows), dtype=torch.bool, device=self.ids.device)
         for criterion in self._hooks.criteria:
@@ -173,13 +173,14 @@ class HookedBatch:
                 raise InputError(f"logits_processor {processor!r} must return scores of shape {list(shape)}")
         return _truncated(scores / sampling.temperature, sampling) if sampling.temperature else scores
 
-    def _draw(self, scores: Tensor) -> list[int]:
+    def _draw(self, scores: Tensor, live: list[int]) -> dict[int, int]:
         if not self._text.sampling.temperature:
-            return scores.argmax(1).tolist()
-        chances = scores.softmax(1)
+            return dict(zip(live, scores[live].argmax(1).tolist(), strict=True))
+        chances = torch.ones_like(scores)  # rows that have ended draw too, so that they change no other's luck
+        chances[live] = scores[live].softmax(1)
         if chances.isnan().any():  # on a GPU, the draw's own assertion would stop every request
             raise InputError("logits_processor left a row with no token to draw, or with scores that are not numbers")
-        return chances.multinomial(1)[:, 0].tolist()
+        return dict(zip(live, chances.multinomial(1)[live, 0].tolist(), strict=True))
 
 
 def _truncated(scores: Tensor, sampling: SamplingParams) -> Tensor:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from bench.support import checkpoint, models
 from bench.support.checkpoint import picture, processor_inputs, sound, turn
@@ -28,6 +29,7 @@ def inputs_for(*conversations):
 
 def test_the_calls_in_qwens_readme(saved):
     settings = {"dtype": "auto", "device_map": "auto", "attn_implementation": "flash_attention_2"}
+    settings |= {"trust_remote_code": True, "low_cpu_mem_usage": True, "use_safetensors": True, "load_in_8bit": False}
     with Omni.from_pretrained(saved.folder, **settings, max_context=512, device="cpu").eval() as model:
         assert (model.device, model.thinker.device, model.dtype) == (torch.device("cpu"),) * 2 + (torch.float32,)
         inputs = inputs_for(ROWS[3])
@@ -124,9 +126,13 @@ def test_a_clip_too_short_for_transformers_is_heard(tiny):
 @pytest.mark.parametrize(
     ("arguments", "problem"),
     [
-        ({"num_beams": 2}, "num_beams=2"),
-        ({"thinker_num_return_sequences": 2}, "thinker_num_return_sequences=2"),
-        ({"streamer": object(), "talker_logits_processor": []}, "cannot honour streamer, talker_logits_processor"),
+        ({"num_beams": 2}, "num_beams=2: use do_sample=True with num_return_sequences"),
+        ({"thinker_num_return_sequences": 2}, "num_return_sequences=2 needs do_sample"),
+        ({"spk": "Ethan", "talker_logits_processor": [print]}, "spk: use speaker; talker_logits_processor: only the"),
+        ({"generation_config": GenerationConfig(typical_p=0.5)}, "typical_p=0.5: pass .* in logits_processor"),
+        ({"return_audo": False}, "cannot honour return_audo"),
+        ({"streamer": object()}, "streamer must be"),
+        ({"stopping_criteria": print}, "stopping_criteria must be a list"),
         ({"thinker_top_p": 3}, "thinker_top_p"),
         ({"speaker": "Bob"}, "aiden, chelsie, ethan"),
         ({"talker_max_new_tokens": 1}, "talker_max_new_tokens"),
@@ -139,7 +145,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(tiny, arguments, problem):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"attn_implementation": "paged"}, {"dtype": "float16"}, {"device_map": {"thinker": 0, "talker": 1}}]
+    "setting",
+    [
+        {"attn_implementation": "paged"},
+        {"dtype": "float16"},
+        {"device_map": {"thinker": 0, "talker": 1}},
+        {"use_safetensors": False},
+        {"load_in_4bit": True},
+    ],
 )
 def test_so_are_settings_for_loading(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):

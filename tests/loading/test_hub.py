@@ -15,6 +15,7 @@ from bench.support import models
 from runtime import WontFitError
 from runtime.engine.memory import Capacity, Memory
 from runtime.loading import source as loading
+from runtime.loading.hub import HubAccess
 from runtime.models.config import CheckpointError
 from tests.loading import files
 from tests.loading.libraries import THINKER, auto_round, pack
@@ -25,12 +26,14 @@ NAME, COMMIT = "someone/omni", "c" * 40
 class Hub:
     def __init__(self):
         self.folder, self.downloaded, self.reachable = files.packable().folder, [], True
+        self.authorizations = []
 
     @property
     def shards_downloaded(self):
         return sorted(name for name in self.downloaded if name.endswith(".safetensors"))
 
     def answer(self, request):
+        self.authorizations.append(request.headers.get("authorization"))
         if not self.reachable:
             raise httpx.ConnectError("no network")
         path, contents = request.url.path, {file.name: file.read_bytes() for file in self.folder.iterdir()}
@@ -69,6 +72,30 @@ def test_a_hub_id_loads_and_loads_again_with_no_network(hub):
     assert len(hub.shards_downloaded) == 3
     hub.reachable = False
     files.assert_runs_as(saved.reference, saved, NAME)
+
+
+def test_the_hubs_own_arguments(hub, tmp_path):
+    own = {"cache_dir": tmp_path / "own", "token": "hf_made_up"}
+    with pytest.raises(CheckpointError, match="the hub did not give it"):
+        models.load(NAME, **own, local_files_only=True)
+    loading.ModelSource.find(NAME, hub=HubAccess(**own))  # the small files alone
+    asked = len(hub.authorizations)
+    with pytest.raises(CheckpointError, match="cannot read model-00001"):
+        models.load(NAME, **own, local_files_only=True)
+    assert len(hub.authorizations) == asked
+
+    models.load(NAME, **own).close()
+    assert set(hub.authorizations) == {"Bearer hf_made_up"}
+    assert not (tmp_path / "cache").exists()
+    next((tmp_path / "own").rglob("*.safetensors")).write_bytes(b"damaged")
+    models.load(NAME, **own, force_download=True).close()
+    assert len(hub.shards_downloaded) == 6
+
+    asked = len(hub.authorizations)
+    models.load(NAME, **own, local_files_only=True).close()
+    assert len(hub.authorizations) == asked
+    with pytest.raises(TypeError, match="cache_folder"):
+        models.load(NAME, cache_folder=tmp_path)
 
 
 def test_an_unknown_id_is_named(hub):
