@@ -128,7 +128,8 @@ def main() -> None:
     cases = {name: [request.sent()] * request.copies for name, request in made.items()}
     with serving(*flags, module="bench.support.idle", script=arguments.program) as server:
         beside(server, [])  # the first replies are slower
-        rows = [{"beside": name} | beside(server, requests) for name, requests in ({"nothing": []} | cases).items()]
+        rows: list[Json] = [{"beside": "nothing"} | beside(server, [])]
+        rows += [{"beside": name} | beside(server, requests) for name, requests in cases.items()]
         exiting = seconds_to_exit(server, [request for requests in cases.values() for request in requests])
         status = server.process.poll()
     about = report.provenance(None)

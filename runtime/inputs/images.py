@@ -28,7 +28,8 @@ Pixels = NDArray[np.uint8]
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
-_BAND_PIXELS = 1 << 21
+_WHOLE_PIXELS = 1 << 21  # a larger picture is read in bands
+_BAND_PIXELS = 1 << 17  # Pillow holds the GIL for a band at a time
 # Where these formats state their primaries and transfer, which Pillow does not read.
 _CODE_POINTS = {
     "PNG": re.compile(rb"\0\0\0\x04cICP(.)(.)", re.DOTALL),
@@ -153,7 +154,7 @@ def _bands(image: Image.Image | Pixels) -> Iterator[Pixels]:
         deep = np.asarray(image)
         yield from _bands(from_array(deep.astype(np.uint16) if image.mode == "I" and deep.max() > 255 else deep, 0))
         return
-    rows = math.ceil(_BAND_PIXELS / image.width)
+    rows = image.height if math.prod(image.size) <= _WHOLE_PIXELS else math.ceil(_BAND_PIXELS / image.width)
     for top in range(0, image.height, rows):
         band = image if rows >= image.height else image.crop((0, top, image.width, min(top + rows, image.height)))
         yield np.array(flattened(band, profile, coding))

@@ -105,7 +105,11 @@ class Service:
     async def transcribe(self, audio: object, **options: Any) -> AsyncGenerator[Segment | Transcript, None]:
         """Each segment, and last the whole."""
         segments: asyncio.Queue[Segment | None] = asyncio.Queue()
-        post = partial(asyncio.get_running_loop().call_soon_threadsafe, segments.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def post(segment: Segment) -> None:
+            loop.call_soon_threadsafe(segments.put_nowait, segment)
+
         options |= self.input_options(options.get("cache_salt")) | {"progress": False, "on_segment": post}
         work = asyncio.wrap_future(await self._transcribing.start(partial(self.omni.transcribe, audio, **options)))
         work.add_done_callback(lambda _: segments.put_nowait(None))
