@@ -83,12 +83,13 @@ class Product:
             k = min(k, 128)
         # A small tile waits for memory and not for arithmetic, so it gains from fewer steps even with some padding.
         padded = self.depth * (4 / 3 if loaded <= 96 else 1.02)
-        while k > 32 and (cdiv(self.depth, k) * k > padded or 3 * loaded * k * self.itemsize > gpu.shared_memory):
+        room = gpu.shared_memory - 8192  # with fewer than three stages, a loop would wait for all of its copies
+        while k > 32 and (cdiv(self.depth, k) * k > padded or 3 * loaded * k * self.itemsize > room):
             k //= 2
         # With three stages two large tiles share a multiprocessor, and one multiplies while the other starts or ends.
         # A convolution's epilogue takes too many registers for that.
         stages = stages or (3 if (m, n) == (128, 128) and not self.uneven else 4)
-        stages = min(stages, (gpu.shared_memory - 8192) // (loaded * k * self.itemsize))
+        stages = min(stages, room // (loaded * k * self.itemsize))
         # A warp takes at least 16 x 8 of a tile, so more warps would repeat each other's work.
         warps = 8 if m * n >= 128 * 96 else min(4, m * n // 128)
         return LaunchConfig(m, n, k, warps, stages)

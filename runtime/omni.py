@@ -25,6 +25,7 @@ from runtime.features.events import Events
 from runtime.features.live.call import Call
 from runtime.features.live.lifetime import delaying_exit
 from runtime.features.output_processor import PreparedRequest
+from runtime.features.talker_runs import INSTRUCTION
 from runtime.features.transcribe import transcriber
 from runtime.first_start import sequence
 from runtime.first_start.record import Outcome
@@ -251,7 +252,7 @@ class Omni:
         self,
         text: str | Iterable[str] | AsyncIterable[str],
         *,
-        instruction: str = speak.INSTRUCTION,
+        instruction: str = INSTRUCTION,
         **options: Unpack[SpeakOptions],
     ) -> Events:
         """Say a string, or text that is still arriving, word for word. It returns at once, so event loops may call it.

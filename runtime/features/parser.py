@@ -50,7 +50,8 @@ class Parser:
         self._tools = tools
         self._held = ""
         self._searched = 0
-        self._state = self._before_reasoning if reasoning else self._opening
+        # Not a bound method, which would make a cycle.
+        self._state = Parser._before_reasoning if reasoning else Parser._opening
         self._after_call = False
 
     def push(self, text: str, *, last: bool = False) -> list[Piece]:
@@ -59,7 +60,7 @@ class Parser:
         state = None
         while state != self._state:  # each state takes what it can be sure of, and may name the next
             state = self._state
-            pieces += state(last)
+            pieces += state(self, last)
         return [piece for piece in pieces if piece.text]
 
     def _take(self, kind: PieceKind, length: int, call: ToolCall | None = None) -> Piece:
@@ -72,14 +73,14 @@ class Parser:
     def _opening(self, last: bool) -> Iterator[Piece]:
         if self._held.lstrip().startswith(THINK):
             yield self._take(PieceKind.DROPPED, self._held.index(THINK) + len(THINK))
-            self._state = self._before_reasoning
+            self._state = Parser._before_reasoning
         elif last or not may_reason(self._held):
-            self._state = self._answer
+            self._state = Parser._answer
 
     def _before_reasoning(self, last: bool) -> Iterator[Piece]:
         yield self._drop_space()
         if self._held:
-            self._state = self._reasoning
+            self._state = Parser._reasoning
 
     def _reasoning(self, last: bool) -> Iterator[Piece]:
         if (end := self._held.find(THINK_END)) < 0:
@@ -88,12 +89,12 @@ class Parser:
             return
         yield self._take(PieceKind.REASONING, len(self._held[:end].rstrip()))
         yield self._take(PieceKind.DROPPED, self._held.index(THINK_END) + len(THINK_END))
-        self._state = self._before_answer
+        self._state = Parser._before_answer
 
     def _before_answer(self, last: bool) -> Iterator[Piece]:
         yield self._drop_space()
         if self._held:
-            self._state = self._answer
+            self._state = Parser._answer
 
     def _answer(self, last: bool) -> Iterator[Piece]:
         held = self._held
@@ -103,7 +104,7 @@ class Parser:
             _, at, marker = min(found)
             self.stopped = marker != CALL or CALL in self._stops
             yield self._take(PieceKind.ANSWER, at if self.stopped else len(held[:at].rstrip()))
-            self._state = self._past_stop if self.stopped else self._call
+            self._state = Parser._past_stop if self.stopped else Parser._call
         elif last:
             yield self._take(PieceKind.DROPPED if self._after_call and held.isspace() else PieceKind.ANSWER, len(held))
         else:
@@ -122,7 +123,7 @@ class Parser:
                 if str(error).startswith("Unterminated string"):  # the tag is inside an argument
                     continue
             yield self._take(PieceKind.CALL, self._searched, call)
-            self._state = self._answer
+            self._state = Parser._answer
             self._searched = 0
             self._after_call = call is not None
             return

@@ -14,11 +14,9 @@ from runtime.errors import InputError
 from runtime.features.events import Events
 from runtime.features.output_processor import PreparedRequest
 from runtime.features.relay import Relay
-from runtime.features.talker_runs import INSTRUCTION, RETRY_SECONDS, TalkerRuns, passages
+from runtime.features.talker_runs import TalkerRuns, passages
 from runtime.models.config import Code2WavConfig
 from runtime.types import Reply, TextDelta, Timings
-
-__all__ = ["CONTEXT", "INSTRUCTION", "RETRY_SECONDS", "speak"]
 
 MAX_CHARACTERS = 1_000_000
 CONTEXT = 3072  # four minutes of speech; the longest passage of dense Chinese takes three

@@ -100,14 +100,10 @@ def resampled(chunks: Iterable[Chunk], target: int, start: float, end: float | N
         yield resampler.flush()
 
 
-def check_finite(samples: NDArray[Any]) -> None:
-    if not np.isfinite(samples).all():
-        raise InputError("has samples that are NaN or infinite")
-
-
 def _check_scale(samples: NDArray[Any]) -> None:
-    check_finite(extremes := np.array([samples.min(initial=0), samples.max(initial=0)]))
-    peak = np.abs(extremes).max()
+    peak = np.abs([samples.min(initial=0), samples.max(initial=0)]).max()
+    if not np.isfinite(peak):
+        raise InputError("has samples that are NaN or infinite")
     if peak > _MAX_PEAK:
         raise InputError(
             f"has float samples that reach {peak:g}, where full scale is 1: "

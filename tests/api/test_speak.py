@@ -11,6 +11,7 @@ from bench.support import checkpoint, models
 from runtime import AudioChunk, InputError, TextDelta
 from runtime.engine.memory import Capacity, Footprint, Memory
 from runtime.features import speak, talker_runs
+from runtime.features.talker_runs import INSTRUCTION
 from runtime.loading.presets import preset_config
 from tests.api.script import frames, settles
 
@@ -38,7 +39,7 @@ def brief(monkeypatch):
 @pytest.mark.parametrize(("model", "voice"), [("tiny", "ethan"), ("voice_only", "aiden")])
 def test_speech_is_that_of_transformers_talker(request, model, voice):
     omni, saved, text = request.getfixturevalue(model), models.saved("tiny"), "Say it."
-    inputs = checkpoint.processor_inputs(saved.config, [checkpoint.turn("user", speak.INSTRUCTION)])
+    inputs = checkpoint.processor_inputs(saved.config, [checkpoint.turn("user", INSTRUCTION)])
     forced = [*map(ord, text), saved.config["im_end_token_id"]]
 
     def force(ids, scores):

@@ -92,8 +92,6 @@ class Call:
             if (array := as_array(samples)) is None:
                 raise InputError(f"must be an array, not a {type(samples).__name__}")
             pieces = [piece for _, piece in audio.array_chunks(array, rate)]
-            for piece in pieces:
-                audio.check_finite(piece)
         for second in (piece[at : at + rate] for piece in pieces for at in range(0, len(piece), rate)):
             with self._open():
                 for heard in self._turn_detector.push(second, self.settings):
