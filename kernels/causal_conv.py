@@ -21,7 +21,7 @@ from triton import cdiv, next_power_of_2
 from runtime.kernels import hardware, prefetch
 from runtime.kernels.hardware import await_inputs
 from runtime.kernels.history import History, Packets, extend, load_rows, save_tails, stream_places
-from runtime.kernels.tiling import Product, matrix_config
+from runtime.kernels.tiling import Product, headroom, matrix_config
 from runtime.kernels.tuning import LaunchConfig
 
 
@@ -173,6 +173,6 @@ def launch(
         **prefetch.arguments(gpu, conv.weight, products), streams=streams, length=rows // streams, rate=rate,
         start=start, delay=conv.delay, step=conv.step, reach=conv.reach, N=columns, OUT=width, C=channels, taps=taps,
         BLOCK_M=config.m, BLOCK_N=main, BLOCK_REST=config.n - main, BLOCK_K=config.k, **config.options,
-        **hardware.chained(gpu),
+        **headroom(gpu, config), **hardware.chained(gpu),
     )  # fmt: skip
     return activated, y

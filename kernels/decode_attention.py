@@ -177,6 +177,8 @@ def launch(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, batch: 
         if not crowded:  # smaller shares put more programs to work, and leave more to merge
             key = f"decode_attention {heads.queries}x{heads.size} b{qkv.element_size()}"
             tile = tuning.choose(gpu, key, lambda: [LaunchConfig(n=tile), LaunchConfig(n=tile // 2)]).n
+    # On sm_89 the assembler would spill to save registers, though shared memory admits only one of these programs.
+    registers = {"maxnreg": 255} if gpu.capability == 89 and splits > 1 else {}
     decode_attention_kernel[sequences, heads.keys, splits](
         qkv_ptr=qkv, cos_ptr=rotation.cos, sin_ptr=rotation.sin, gains_ptr=heads.gains, eps=heads.eps,
         keys_ptr=cache[0], values_ptr=cache[1], table_ptr=batch.table, slots_ptr=batch.slots, starts_ptr=batch.starts,
@@ -186,5 +188,5 @@ def launch(qkv: Tensor, rotation: Rotation, heads: Heads, cache: Tensor, batch: 
         BLOCK_M=max(16, next_power_of_2(queries + batch.rows)), BLOCK_Q=next_power_of_2(queries) if splits > 1 else 0,
         BLOCK_N=tile,
         num_stages=5,  # looking up a page takes stages of its own, so five keep two tiles in flight
-        **hardware.chained(gpu),
+        **registers, **hardware.chained(gpu),
     )  # fmt: skip

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.kernels import hardware, packed, prefetch, unpack
+from runtime.kernels import hardware, packed, prefetch, tiling, unpack
 from runtime.kernels import norm as norms
 from runtime.kernels.hardware import DeviceInfo, await_inputs
 from runtime.kernels.matmul import gated_rows, project, project_row, swiglu
@@ -128,7 +128,7 @@ def launch(
     grid = triton.cdiv(columns, config.n), triton.cdiv(rows, config.m)
     stored = weight.words if isinstance(weight, Packed) else weight
     # Unpacking takes every register on offer. This many, and no more weights, let two programs share a multiprocessor.
-    registers = {"maxnreg": 128} if config.m == 1 and isinstance(weight, Packed) else {}
+    registers = {"maxnreg": 128} if config.m == 1 and isinstance(weight, Packed) else tiling.headroom(gpu, config)
     # A loop over plain weights takes its depth as it runs, so that matrices of every size share its binary.
     fixed_depth = depth if config.m == 1 or isinstance(weight, Packed) else None
     linear_kernel[grid](

@@ -121,3 +121,8 @@ def matrix_config(gpu: DeviceInfo, name: str, work: Product) -> LaunchConfig:
     work = replace(work, rows=max(16, next_power_of_2(work.rows)))
     key = f"{name} {work.copies}x{work.rows}x{work.columns}x{work.depth} b{work.itemsize}"
     return tuning.choose(gpu, key, lambda: work.candidates(gpu))
+
+
+def headroom(gpu: DeviceInfo, config: LaunchConfig) -> dict[str, int]:
+    """Unless it is told of more room, sm_100's assembler spills to fit more of these tiles on a multiprocessor."""
+    return {"maxnreg": 128} if gpu.capability == 100 and (config.m, config.n) == (64, 64) else {}
