@@ -73,6 +73,13 @@ CASES = {
     "text": Case("24 tokens of text", lambda tokenizer, seed: asking(text(tokenizer, 24, seed))),
     "video": Case("4 s video with sound", partial(_film, 8, 512, 512, 4)),
     "speak": Case("speak, 24 tokens", lambda tokenizer, seed: text(tokenizer, 24, seed)["text"], compared=False),
+    "long-text": Case(
+        "8,000 tokens of text",
+        lambda tokenizer, seed: asking(text(tokenizer, 8000, seed)),
+        Lengths(1, 0),
+        ("First text",),
+        most_repeats=3,
+    ),
     "long-video": Case(
         "82 s video with sound", partial(_film, 162, 384, 736, 81.593), Lengths(1, 0), ("First text",), most_repeats=3
     ),
