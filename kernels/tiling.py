@@ -81,6 +81,8 @@ class Product:
         k = int(stretch * next(k for most, k in ((48, 256), (96, 128), (math.inf, 64)) if loaded <= most))
         if self.packed_bits and self.normed and m == FOLDED_NORM_ROWS:  # scaling x and unpacking would spill
             k = min(k, 128)
+        if self.packed_bits and gpu.capability != 90:  # elsewhere the unpacked tile passes through shared memory
+            k = min(k, 16_384 // n)
         # A small tile waits for memory and not for arithmetic, so it gains from fewer steps even with some padding.
         padded = self.depth * (4 / 3 if loaded <= 96 else 1.02)
         room = gpu.shared_memory - 8192  # with fewer than three stages, a loop would wait for all of its copies
