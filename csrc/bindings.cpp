@@ -72,7 +72,7 @@ PYBIND11_MODULE(_core, m) {
       .value("THROUGH", TextFeed::Through).value("THROUGH_SHORT", TextFeed::ThroughShort).value("HOST", TextFeed::Host);
   py::enum_<Priority>(m, "Priority")
       .value("REALTIME", Priority::Realtime).value("INTERACTIVE", Priority::Interactive)
-      .value("OFFLINE", Priority::Offline).value("BACKGROUND", Priority::Background);
+      .value("OFFLINE", Priority::Offline);
   py::enum_<Ending>(m, "Ending")
       .value("STOP", Ending::Stop).value("LENGTH", Ending::Length).value("AUDIO_LENGTH", Ending::AudioLength)
       .value("SPEECH_CAP", Ending::SpeechCap).value("CANCELLED", Ending::Cancelled)

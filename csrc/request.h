@@ -18,7 +18,6 @@ enum class Priority {
   Realtime,     // a listener plays it as it comes: its first packet is hurried, and the later ones have deadlines
   Interactive,  // a caller waits for the whole of it: its first packet is hurried, and the later ones are full
   Offline,      // nobody listens: all its packets are full, its prompt waits like a long one, and it gives way
-  Background,   // likewise
 };
 
 // What the Thinker or the Talker is asked for. The Talker's tokens are frames.

@@ -1,4 +1,4 @@
-"""Offline and background work fills an idle engine, and gives way to requests that someone is waiting for."""
+"""Offline work fills an idle engine, and gives way to requests that someone is waiting for."""
 
 from dataclasses import replace
 
@@ -17,12 +17,11 @@ def submit(omni, priority, text, **options):
     return omni._engine.submit(replace(omni._prepare(text, options).task, priority=priority))
 
 
-@pytest.mark.parametrize("priority", [Priority.OFFLINE, Priority.BACKGROUND])
-def test_a_full_queue_of_other_work_does_not_keep_chat_out(priority):
+def test_a_full_queue_of_other_work_does_not_keep_chat_out():
     with models.load(max_streams=2, max_waiting=2) as omni:
-        others = [submit(omni, priority, str(number), **ENDLESS) for number in range(4)]
+        others = [submit(omni, Priority.OFFLINE, str(number), **ENDLESS) for number in range(4)]
         with pytest.raises(BusyError):
-            submit(omni, priority, "One too many", **ENDLESS)
+            submit(omni, Priority.OFFLINE, "One too many", **ENDLESS)
         eventually(lambda: omni.health().running == 2)
         assert omni.chat("Hi", **SHORT).usage.completion_tokens == 8
         eventually(lambda: (omni.health().running, omni.health().waiting) == (2, 2))

@@ -84,5 +84,5 @@ class SpeculativePrefill:
             task,
             text=task.text and replace(task.text, max_tokens=0, min_tokens=0),
             speech=task.speech and replace(task.speech, max_frames=0, min_frames=0),
-            priority=Priority.BACKGROUND,
+            priority=Priority.OFFLINE,
         )

@@ -134,7 +134,7 @@ class Transcriber:
         prompt, usage = self._preparer.prepare([{"role": "user", "content": content}], self._input_options)
         budget = _BASE_TOKENS + _TOKENS_PER_SECOND * len(clip.samples) // SAMPLE_RATE + self._reasoning_tokens
         most = options.given.get("max_tokens") or min(budget, config.generation.get("max_new_tokens") or UNLIMITED)
-        task = replace(options.changed(max_tokens=most).task(config, prompt), priority=Priority.BACKGROUND)
+        task = replace(options.changed(max_tokens=most).task(config, prompt), priority=Priority.OFFLINE)
         request = PreparedRequest(task, options, usage, self._tokenizer, began)
         # Once it has begun, waiting for a full queue beats losing the work so far.
         handle = submit_in_turn(self._engine, self._cancellation, task) if self._begun else self._engine.submit(task)
