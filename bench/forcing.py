@@ -25,6 +25,7 @@ from bench.support import checkpoint
 from bench.workload import Lengths
 from runtime import Omni
 from runtime.kernels.sampling import SamplingBatch
+from runtime.models.decoder import Decoder
 
 Layer = tuple[str, int]  # "thinker" or "talker", and its index
 
@@ -141,7 +142,15 @@ def force_runtime(omni: Omni, inputs: Json, lengths: Lengths, script: Script) ->
         picks = script.experts[router.stack, router.layer][rows.start : rows.stop]
         trace.route(logits, torch.from_numpy(picks).to(logits.device))
 
-    with mock.patch.object(ops, "sample", draw), routing.watching_routers(omni, route):
+    def fill_cache(decoder: Decoder, x: Tensor, *rest: Any, fill: Any = Decoder.fill_cache) -> None:
+        fill(decoder, x, *rest)
+        passes["talker"] = range(len(x))  # its last layer routes nothing, and may be its only one
+
+    with (
+        mock.patch.object(ops, "sample", draw),
+        mock.patch.object(Decoder, "fill_cache", fill_cache),
+        routing.watching_routers(omni, route),
+    ):
         output = omni.generate(**inputs, **lengths.generate_arguments(), talker_do_sample=False)
     if lengths.frames:
         trace.waveform = output[1].cpu().numpy().ravel()
