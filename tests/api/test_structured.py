@@ -103,12 +103,13 @@ def check_random_schemas(load, count):
 
 
 def check_preemption(load):
-    schema = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "minItems": 14, "maxItems": 14}
+    """A reply takes the whole cache, so one must give way however their readers are timed."""
+    schema = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "minItems": 32, "maxItems": 32}
     requests = [
         NEIGHBOUR,
-        *({"response_format": formatted(schema), "max_tokens": 60, "seed": n, "temperature": n} for n in (0, 1)),
+        *({"response_format": formatted(schema), "max_tokens": 100, "seed": n, "temperature": n} for n in (0, 1)),
     ]
-    with load(max_context=96, cache_tokens=112) as cramped:
+    with load(max_context=112, cache_tokens=112) as cramped:
         alone = [cramped.chat("Hi", **request) for request in requests]
         assert cramped.health().preemptions == 0
         preempted = together(cramped, requests)

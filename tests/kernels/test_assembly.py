@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.doctor.check import check
 from runtime.first_start import calls
+from runtime.first_start.check import check
 from runtime.kernels import hardware, linear, packed, tuning, unpack
 from runtime.kernels.ops import TritonOps
 from tests.kernels.cases import CASES

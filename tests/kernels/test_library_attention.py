@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.doctor.check import check
 from runtime.first_start import calls
+from runtime.first_start.check import check
 from runtime.kernels import library_attention, prefill_attention, tuning
 from runtime.kernels.ops import TritonOps
 from runtime.kernels.prefill_attention import LoneChunk
