@@ -76,7 +76,7 @@ def without_loops(text: str) -> str:
 
 
 class Transcriber:
-    """Transcribes one recording at background priority. A clip whose text runs away is tried once more."""
+    """Transcribes one recording at offline priority. A clip whose text runs away is tried once more."""
 
     def __init__(
         self, engine: Engine, tokenizer: Tokenizer, prompt: str, options: Options, input_options: InputOptions
