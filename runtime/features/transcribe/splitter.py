@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -18,6 +20,9 @@ BACKGROUND = 0.1  # of the loudest window so far. Sound below this that is not s
 MARGIN = 8  # of quiet kept on each side of speech
 SHORT_PAUSE, LONG_PAUSE = 16, 64  # the first ends a clip of ENOUGH, and the second any
 ENOUGH = 256
+
+# A thread that waits for a core while it holds the GIL stalls every stream, so many recordings take turns.
+_SPLITTING = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
 
 
 class Clip(NamedTuple):
@@ -47,7 +52,9 @@ class Splitter:
         for block in blocks:
             self._held = np.concatenate((self._held, block))
             self.position += len(block)
-            yield from self._advance(block)
+            with _SPLITTING:
+                clips = list(self._advance(block))
+            yield from clips
         yield from self._advance(np.zeros(-self.position % WINDOW, np.float32))
         if self._sound_end:
             yield self._cut(self._sound_end + MARGIN)
