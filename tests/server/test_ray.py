@@ -43,7 +43,8 @@ def fleet():
                 http.headers["authorization"] = f"Bearer {KEY}"
                 yield Server(process, log, port, KEY, http)
             finally:
-                for started in (*psutil.Process(process.pid).children(recursive=True), process):
+                children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+                for started in (*children, process):
                     with suppress(psutil.NoSuchProcess):
                         started.kill()
 
