@@ -32,7 +32,7 @@ _LIMITS = {
     "max_held_bytes": "of the bodies of all requests in progress",
     "max_media_bytes": "of one request's files, fetched ones included",
     "max_audio_seconds": "of one reply",
-    "decode_threads": "for each kind of request: text, sound, pictures, and videos or URLs",
+    "decode_threads": "for each kind of request: sound, pictures, and videos or URLs",
     "transcription_threads": "recordings that are transcribed at once",
     "client_timeout": "seconds to send a body, or to take the next piece of a reply",
     "fetch_timeout": "seconds for all of a request's URLs",

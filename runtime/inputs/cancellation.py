@@ -25,6 +25,11 @@ class Cancellation:
         for callback in callbacks:
             callback()
 
+    def check(self) -> None:
+        """Raise RequestCancelledError if this is cancelled. Decoding calls it between small steps."""
+        if self.cancelled:
+            raise RequestCancelledError("the request was cancelled")
+
     @contextmanager
     def calling(self, callback: Callable[[], object]) -> Iterator[None]:
         """Call `callback` if this is cancelled before or inside the block. That is how a wait is ended."""
@@ -55,5 +60,5 @@ def watching(cancellation: Cancellation | None) -> Iterator[None]:
 
 def check_cancelled() -> None:
     """Every loop whose length the input decides calls this."""
-    if (cancellation := _watched.get()) and cancellation.cancelled:
-        raise RequestCancelledError("the request was cancelled")
+    if cancellation := _watched.get():
+        cancellation.check()

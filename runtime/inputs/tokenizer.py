@@ -208,6 +208,7 @@ def _stretches(text: str) -> Iterator[str]:
 
 def _characters(value: Any) -> int:
     if isinstance(value, Mapping):
+        check_cancelled()
         return sum(_characters(inner) for key, inner in value.items() if key not in ("role", "type"))
     if isinstance(value, list | tuple):
         return sum(map(_characters, value))
@@ -254,8 +255,12 @@ def _compile(template: str) -> jinja2.Template:
     def refuse(reason: str) -> None:
         raise jinja2.TemplateError(reason)
 
+    def checked(output: object) -> object:
+        check_cancelled()
+        return output
+
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, finalize=checked, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False} | style)
     return environment.from_string(template, {"raise_exception": refuse})

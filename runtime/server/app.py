@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request, Response
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -16,6 +16,7 @@ from runtime import Omni
 from runtime.server.middleware.access_log import ID_HEADER, AccessLogMiddleware
 from runtime.server.middleware.auth import AuthMiddleware
 from runtime.server.middleware.limits import LimitsMiddleware
+from runtime.server.pacing import PacedExecutor
 from runtime.server.realtime import routes as realtime
 from runtime.server.routes import chat, responses, speech, status, transcriptions
 from runtime.server.service import Service
@@ -31,8 +32,8 @@ def create_app(omni: Omni, settings: Settings, *, echo_request_id: bool = True) 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         # A thread for each request that wants one, so that a call never waits for another's pictures.
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(settings.max_requests, "omni-request"))
-        await asyncio.to_thread(service.warm_up)
+        asyncio.get_running_loop().set_default_executor(PacedExecutor(settings.max_requests, "omni-request"))
+        await run_in_threadpool(service.warm_up)  # as uploads are spooled; the first use imports for 40 ms
         yield
 
     middleware = [  # outermost first

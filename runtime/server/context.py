@@ -6,12 +6,16 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from runtime import Cancellation
+from runtime.server.pacing import PacedCancellation
+
+T = TypeVar("T")
 
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)  # it goes into the log and a header
 
@@ -22,7 +26,8 @@ class RequestContext:
 
     id: str
     api_key: str = field(default="", repr=False)  # a client secret stands for the key that made it
-    cancellation: Cancellation = field(default_factory=Cancellation)
+    cancellation: Cancellation = field(default_factory=PacedCancellation)
+    has_long_text: bool = False
 
     def cache_salt(self, asked: str | None = None) -> str:
         """Names what this request may share. No salt that a client asks for gives the name of another key's."""
@@ -43,3 +48,11 @@ def serving_request(offered_id: str = "") -> Iterator[RequestContext]:
     finally:
         context.cancellation.cancel()
         CURRENT.reset(token)
+
+
+def paced(values: Iterable[T]) -> Iterator[T]:
+    """For a loop whose length the client decides. It waits its turn, and ends when the client leaves."""
+    cancellation = CURRENT.get().cancellation
+    for value in values:
+        cancellation.check()
+        yield value

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from enum import IntEnum
 from functools import partial
 from typing import Any, TypeVar
@@ -20,6 +19,7 @@ from runtime.server.context import CURRENT
 from runtime.server.errors import invalid
 from runtime.server.fetching import Fetcher
 from runtime.server.metrics import Metrics
+from runtime.server.pacing import PacedExecutor
 from runtime.server.settings import Settings
 
 T = TypeVar("T")
@@ -27,8 +27,6 @@ T = TypeVar("T")
 _WARM_UP_SAMPLES = 24_000  # a second
 _WARM_UP_PICTURE = b"P5 1 1 255 \0"  # one black pixel
 _MANY_MEDIA = 256
-_HEAVY_NICENESS = 15
-_LONG_TEXT = 500_000  # characters; more than nearly any prompt that fits
 
 
 class _Work(IntEnum):
@@ -43,9 +41,8 @@ class _Work(IntEnum):
 class _Threads:
     """A thread pool. Jobs wait here and not in the executor's queue, which would hold media after a client left."""
 
-    def __init__(self, count: int, name: str, *, heavy: bool) -> None:
-        # On Linux a thread has a niceness of its own. Heavy work then gets only the cores that streams leave.
-        self._executor = ThreadPoolExecutor(count, name, os.nice, (_HEAVY_NICENESS if heavy else 0,))
+    def __init__(self, count: int, name: str, *, background: bool = False) -> None:
+        self._executor = PacedExecutor(count, name, background=background)
         self._free = asyncio.Semaphore(count)
 
     async def start(self, job: Callable[[], T]) -> Future[T]:
@@ -70,11 +67,10 @@ class Service:
         self.calls = 0  # open on /v1/realtime
         self.metrics.open_calls.set_function(lambda: self.calls)
         self.stopping = asyncio.Event()  # calls then end, each after its reply
-        self._preparing = {
-            work: _Threads(settings.decode_threads, f"omni-{work.name.lower()}", heavy=work > _Work.SOUND)
-            for work in _Work
-        }
-        self._transcribing = _Threads(settings.transcription_threads, "omni-transcribe", heavy=True)
+        # Text takes little memory, so each request has a thread, and pacing lets the short pass the long.
+        counts = dict.fromkeys(_Work, settings.decode_threads) | {_Work.TEXT: settings.max_requests}
+        self._preparing = {work: _Threads(count, f"omni-{work.name.lower()}") for work, count in counts.items()}
+        self._transcribing = _Threads(settings.transcription_threads, "omni-transcribe", background=True)
 
     def input_options(self, cache_salt: str | None = None) -> dict[str, Any]:
         """What every call that takes a client's messages or media must be given. `cache_salt` is the client's own."""
@@ -88,7 +84,8 @@ class Service:
 
     def stream(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> AsyncGenerator[Event, None]:
         options = self._bounded(options) | self.input_options(options.get("cache_salt"))
-        return self._events(_work_for(messages), partial(self.omni.stream, messages, **options))
+        work = _Work.SLOW if CURRENT.get().has_long_text else _work_for(messages)
+        return self._events(work, partial(self.omni.stream, messages, **options))
 
     def speak(self, text: str, **options: Any) -> AsyncGenerator[Event, None]:
         options = self._bounded(options) | {"cache_salt": CURRENT.get().cache_salt(options.get("cache_salt"))}
@@ -155,17 +152,14 @@ def service_of(connection: HTTPConnection) -> Service:
 
 def _work_for(messages: Sequence[Mapping[str, Any]]) -> _Work:
     """The messages have not been checked yet. It looks no deeper than a medium can stand."""
-    work, characters, media = _Work.TEXT, 0, 0
-    for content in filter(None, (message.get("content") for message in messages)):
-        for part in content if isinstance(content, list) else [content]:
-            text = part.get("text") if isinstance(part, dict) else part
-            if isinstance(text, str):
-                characters += len(text)
-            elif isinstance(part, dict):
-                if (media := media + 1) > _MANY_MEDIA:
-                    return _Work.SLOW
-                work = max(work, _work_for_medium(part))
-    return _Work.SLOW if characters > _LONG_TEXT else work
+    work, media = _Work.TEXT, 0
+    contents = (message.get("content") for message in messages)
+    for part in (part for content in contents if isinstance(content, list) for part in content):
+        if isinstance(part, dict) and not isinstance(part.get("text"), str):
+            if (media := media + 1) > _MANY_MEDIA:
+                return _Work.SLOW
+            work = max(work, _work_for_medium(part))
+    return work
 
 
 def _work_for_medium(part: dict[str, Any]) -> _Work:

@@ -50,7 +50,7 @@ class Settings:
     max_held_bytes: _Count = 2 << 30  # of the bodies of all requests in progress
     max_media_bytes: _Count = 1 << 30  # of one request's files, fetched ones included
     max_audio_seconds: _Seconds = 1800.0  # of one reply
-    decode_threads: _Count = 4  # for each kind of request: text, sound, pictures, and videos or URLs
+    decode_threads: _Count = 4  # for each kind of request: sound, pictures, and videos or URLs
     transcription_threads: _Count = 16
     client_timeout: _Seconds = 300.0  # to send a body, or to take the next piece of a reply
     fetch_timeout: _Seconds = 60.0  # for all of a request's URLs

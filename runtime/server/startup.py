@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import gc
 import ipaddress
 import logging
@@ -25,6 +26,8 @@ _KEEP_ALIVE_SECONDS = 75  # longer than balancers keep a connection, so that it 
 _FAREWELL_SECONDS = 1  # after the drain, for clients to take their errors
 _EXIT_SECONDS = 4  # after the drain, for the process to end
 _SWITCH_SECONDS = 0.00002
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_LARGEST_HEAP_BLOCK = 8 << 20  # a frame of 1080p fits
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +82,10 @@ def favour_streams() -> None:
     gc.freeze()  # or each full collection would walk all of torch while streams wait
     # After each system call the event loop waits this long for a busy thread's GIL. Python's own 5 ms add up.
     sys.setswitchinterval(_SWITCH_SECONDS)
+    # glibc would come to serve blocks of up to 32 MiB from its heap, where clearing or growing one holds the GIL.
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
+    mallopt(_M_TRIM_THRESHOLD, 8 * _LARGEST_HEAP_BLOCK)  # or it would stay at 128 KiB
 
 
 def _exit_now() -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,6 +9,7 @@ import numpy as np
 
 from runtime.features.voice_activity import SAMPLE_RATE, WINDOW, VoiceDetector
 from runtime.inputs.audio import Samples
+from runtime.inputs.cancellation import check_cancelled
 
 # Below the detector's usual 0.5: noise that is kept costs a little time, and speech that is dropped is lost.
 THRESHOLD = 0.3
@@ -21,8 +20,7 @@ MARGIN = 8  # of quiet kept on each side of speech
 SHORT_PAUSE, LONG_PAUSE = 16, 64  # the first ends a clip of ENOUGH, and the second any
 ENOUGH = 256
 
-# A thread that waits for a core while it holds the GIL stalls every stream, so many recordings take turns.
-_SPLITTING = threading.Semaphore(max(1, len(os.sched_getaffinity(0)) // 2))
+_STEP = 128 * WINDOW  # a few milliseconds of the detector, and enough for its full speed
 
 
 class Clip(NamedTuple):
@@ -49,12 +47,11 @@ class Splitter:
         self._loudest = SILENCE
 
     def split(self, blocks: Iterable[Samples]) -> Iterator[Clip]:
-        for block in blocks:
+        for block in (whole[at : at + _STEP] for whole in blocks for at in range(0, len(whole), _STEP)):
+            check_cancelled()
             self._held = np.concatenate((self._held, block))
             self.position += len(block)
-            with _SPLITTING:
-                clips = list(self._advance(block))
-            yield from clips
+            yield from self._advance(block)
         yield from self._advance(np.zeros(-self.position % WINDOW, np.float32))
         if self._sound_end:
             yield self._cut(self._sound_end + MARGIN)

@@ -30,6 +30,7 @@ class LimitsMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self.app, self.settings = app, settings
         self.requests = self.held_bytes = 0
+        self.uploading = asyncio.Lock()
         metrics.requests_in_progress.set_function(lambda: self.requests)
         metrics.held_bytes.set_function(lambda: self.held_bytes)
 
@@ -101,6 +102,9 @@ class _LimitedRequest:
             raise BusyError("the server holds too many large requests; try again later")
         if not message.get("more_body"):
             self._watcher = asyncio.create_task(self._watch())
+        else:
+            async with self._limits.uploading:  # one piece of all uploads for each round of the event loop
+                await asyncio.sleep(0)
         return message
 
     async def _watch(self) -> Message:

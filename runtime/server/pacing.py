@@ -1,0 +1,158 @@
+"""Keeps threads that decode and parse out of the way of streams.
+
+A reply's first piece takes the GIL about a hundred times, and each time it queues behind every busy thread. So a thread
+that finds itself competing, for the GIL or for a core, goes on only in its turn. One that does not is left alone, and
+so work still spreads over free cores. A low priority would not do: such a thread loses its core with the GIL held.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import resource
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from runtime import Cancellation
+
+T = TypeVar("T")
+
+_SLICE_SECONDS = 0.002  # of a thread's own CPU time
+_FREE_SLICES = 2  # so that an ordinary question never waits
+_LONG_SLICES = 250  # jobs past this share alike, or a new one would stop the old until it caught up
+_TURN_SECONDS = 0.015  # a holder that is away for longer is in native code, without the GIL
+_CALM_SLICES = 10  # in turn after competing, since streams come in bursts
+_SLOWDOWN = 1.25
+_SWITCHES = 4  # in a slice; a wait for a download, a decoder or the engine takes fewer
+
+
+class Turn:
+    """The one place for a thread that competes. It goes to whichever has done least, so light work is quick."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: list[tuple[int, int, threading.Condition]] = []
+        self._arrivals = itertools.count()
+        self._holder: int | None = None
+        self._ends = 0.0
+
+    def take(self, slices_done: int) -> None:
+        """A holder that asks again keeps it, unless another has done less."""
+        woken = threading.Condition(self._lock)
+        with self._lock:
+            heapq.heappush(self._waiting, (slices_done, next(self._arrivals), woken))
+            self._release()
+            while True:
+                if self._waiting[0][-1] is not woken:
+                    woken.wait()
+                elif (left := self._ends - time.monotonic()) > 0:
+                    woken.wait(left)
+                else:
+                    break
+            heapq.heappop(self._waiting)
+            self._holder, self._ends = threading.get_ident(), time.monotonic() + _TURN_SECONDS
+            self._wake_first()
+
+    def give_up(self) -> None:
+        """Nothing happens unless this thread holds it."""
+        with self._lock:
+            self._release()
+
+    def _release(self) -> None:
+        if self._holder == threading.get_ident():
+            self._holder, self._ends = None, 0.0
+            self._wake_first()
+
+    def _wake_first(self) -> None:
+        """Only the first, since all that wake compete for the GIL."""
+        if self._waiting:
+            self._waiting[0][-1].notify()
+
+
+class Clocks(NamedTuple):
+    """The calling thread's."""
+
+    wall: float
+    cpu: float
+    switches: int
+
+    @classmethod
+    def now(cls) -> Clocks:
+        usage = resource.getrusage(resource.RUSAGE_THREAD)
+        return cls(time.monotonic(), time.thread_time(), usage.ru_nvcsw + usage.ru_nivcsw)
+
+    def is_a_slice_ago(self) -> bool:
+        """The wall clock is asked first, since that takes no system call."""
+        return time.monotonic() - self.wall >= _SLICE_SECONDS and time.thread_time() - self.cpu >= _SLICE_SECONDS
+
+    def competed_since(self, earlier: Clocks) -> bool:
+        """Whether time was lost, and in many small waits."""
+        is_slow = self.wall - earlier.wall > _SLOWDOWN * (self.cpu - earlier.cpu)
+        return is_slow and self.switches - earlier.switches > _SWITCHES
+
+
+class _Job(threading.local):
+    """What the calling thread is working on."""
+
+    slice_began: Clocks | None = None  # None outside a `PacedExecutor`, as on the event loop
+    slices_done = 0
+    in_turn_until = 0  # a count of slices
+
+    def run(self, job: Callable[[], T], *, background: bool) -> T:
+        if background:  # or many that begin together would all compete before any knew it
+            _TURN.take(_FREE_SLICES)
+        self.slices_done = _FREE_SLICES if background else 0
+        self.in_turn_until = 0
+        self.slice_began = Clocks.now()
+        try:
+            return job()
+        finally:
+            _TURN.give_up()
+
+    def pause(self) -> None:
+        if self.slice_began is None or not self.slice_began.is_a_slice_ago():
+            return
+        self.slices_done += 1
+        if Clocks.now().competed_since(self.slice_began):
+            self.in_turn_until = self.slices_done + _CALM_SLICES
+        if _FREE_SLICES < self.slices_done < self.in_turn_until:
+            _TURN.take(min(self.slices_done, _LONG_SLICES))
+        else:
+            _TURN.give_up()
+        self.slice_began = Clocks.now()
+
+
+_TURN, _JOB = Turn(), _Job()
+
+
+class PacedExecutor(ThreadPoolExecutor):
+    """A thread pool whose jobs wait their turn whenever they check a `PacedCancellation`.
+
+    `background` jobs also wait to begin.
+    """
+
+    def __init__(self, threads: int, name: str, *, background: bool = False) -> None:
+        super().__init__(threads, name)
+        self._background = background
+
+    def submit(self, job: Callable[..., T], /, *arguments: Any, **named: Any) -> Future[T]:
+        return super().submit(_JOB.run, partial(job, *arguments, **named), background=self._background)
+
+
+class PacedCancellation(Cancellation):
+    """A request's cancellation. Its work checks it between small steps, and so has its pauses there."""
+
+    def check(self) -> None:
+        _JOB.pause()
+        super().check()
+
+    @contextmanager
+    def calling(self, callback: Callable[[], object]) -> Iterator[None]:
+        _TURN.give_up()  # the caller is about to wait
+        with super().calling(callback):
+            yield
