@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import difflib
 import numbers
+import reprlib
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
 from runtime.errors import InputError
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 100
+
+
+def quoted(value: object) -> str:
+    """A caller's value for a message. It may be as large as a whole request."""
+    return _BRIEF.repr(value)
 
 
 class Rule(NamedTuple):
@@ -21,7 +30,7 @@ class Rule(NamedTuple):
 
     def check(self, name: str, value: object, error: type[Exception] = InputError) -> None:
         if not self.accepts(value):
-            raise error(f"{name} must be {self.wanted}" + (f", not {value!r}" if self.shows_value else ""))
+            raise error(f"{name} must be {self.wanted}" + (f", not {quoted(value)}" if self.shows_value else ""))
 
 
 def is_number(value: object, kind: type = numbers.Real) -> bool:

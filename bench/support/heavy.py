@@ -68,8 +68,8 @@ def _huge_video() -> Heavy:
     return asking(part("video", clip, min_pixels=4e10))
 
 
-def _empty_messages() -> Heavy:
-    return Heavy(CHAT, "application/json", json.dumps({"messages": [{}] * 15_000}).encode())
+def _messages(message: object, count: int, copies: int = 1) -> Heavy:
+    return Heavy(CHAT, "application/json", json.dumps({"messages": [message] * count}).encode(), copies)
 
 
 REQUESTS: dict[str, Callable[[], Heavy]] = {
@@ -82,5 +82,7 @@ REQUESTS: dict[str, Callable[[], Heavy]] = {
     "long-text": lambda: asking("The quick brown fox. " * 185_000),
     "transcriptions": lambda: transcribing(media.wav(np.tile(speech.babble(10), 30)), copies=6),
     "90-MB-file": lambda: asking(part("audio", media.wav(np.zeros(45_000_000, np.float32)))),
-    "empty-messages": _empty_messages,
+    "empty-messages": lambda: _messages({}, 15_000),
+    "short-messages": lambda: _messages({"role": "user", "content": "Hi"}, 15_000, copies=4),
+    "100-MB-role": lambda: _messages({"role": "a" * 100_000_000}, 1),
 }

@@ -10,9 +10,11 @@ from pathlib import PurePath
 from typing import Any, Literal
 
 from runtime.errors import InputError
+from runtime.inputs.cancellation import check_cancelled
 from runtime.inputs.options import ITEM_OPTIONS, ItemOptions
-from runtime.inputs.sources import Base64
+from runtime.inputs.sources import Base64, check_location
 from runtime.models.config import Json
+from runtime.validation import quoted
 
 Modality = Literal["audio", "image", "video"]
 Messages = str | Sequence[Mapping[str, Any]]
@@ -89,6 +91,7 @@ def check_tools(tools: Tools | None) -> list[Json] | None:
 
 
 def _function(entry: object, name: str) -> Mapping[str, Any]:
+    check_cancelled()
     function = entry.get("function", entry) if isinstance(entry, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f'{name} must look like {{"type": "function", "function": {{"name": ...}}}}')
@@ -96,11 +99,12 @@ def _function(entry: object, name: str) -> Mapping[str, Any]:
 
 
 def _turn(message: object) -> Json:
+    check_cancelled()
     if not isinstance(message, Mapping):
         raise InputError(f"must be a dict with a role and content, not a {type(message).__name__}")
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in _ROLES:
-        raise InputError(f"the role must be one of {', '.join(_ROLES)}, not {role!r}")
+        raise InputError(f"the role must be one of {', '.join(_ROLES)}, not {quoted(role)}")
     known = ("role", "content", *_LABELS, *(_REPLY_FIELDS if role == "assistant" else ()))
     _refuse_others(message, known, f"a message with the role {role!r}; text and media go in its content")
     turn: Json = {"role": _ROLES[role], "content": content}
@@ -147,20 +151,21 @@ def _arguments(function: Mapping[str, Any]) -> object:
 
 
 def _part(raw: object, name: str) -> Part | str:
+    check_cancelled()
     if isinstance(raw, str):
         return raw
     with naming(name):
         if not isinstance(raw, Mapping):
             raise InputError(f'must be a dict such as {{"type": "text", "text": ...}}, not a {type(raw).__name__}')
         fields = _present(raw)
-        label = str(fields.get("type") or next((key for key in fields if key in _KINDS), "text"))
+        label = fields.get("type") or next((key for key in fields if key in _KINDS), "text")
         if label == "text":
             if not isinstance(text := fields.get("text"), str):
                 raise InputError("a text part needs a string under 'text'")
             _refuse_others(fields, ("text", *_IGNORED), "a text part; give each medium a part of its own")
             return text
-        if label not in _KINDS:
-            raise InputError(f"the type must be one of text, {', '.join(_KINDS)}, not {label!r}")
+        if not isinstance(label, str) or label not in _KINDS:
+            raise InputError(f"the type must be one of text, {', '.join(_KINDS)}, not {quoted(label)}")
         return _medium(label, fields, name)
 
 
@@ -191,5 +196,6 @@ def _medium(label: str, fields: Json, name: str) -> Part:
     if unknown := [key for key in options if key not in ITEM_OPTIONS[kind]]:
         raise InputError(f"{unknown[0]!r} is not an option for {kind}; choose from {', '.join(ITEM_OPTIONS[kind])}")
     if isinstance(source, str | os.PathLike) and not (location := str(source)).startswith("data:"):
+        check_location(location)
         name += f" ({PurePath(location.partition('?')[0]).name[-60:]})"  # a URL's query may hold a secret
     return Part(kind, name, source, ItemOptions(**options))

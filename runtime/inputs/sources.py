@@ -21,8 +21,9 @@ from runtime.inputs.cancellation import check_cancelled
 Fetch = Callable[[str, int], bytes]
 
 _TIMEOUT_SECONDS = 30
+_MAX_LOCATION = 65_536
 _DOWNLOAD_PIECE = 1 << 18  # a cancellation is seen between pieces
-_TEXT_PIECE = 1 << 17  # a longer slice of a data URI would hold the GIL
+_TEXT_PIECE = 1 << 16  # a longer slice of a data URI would hold the GIL
 # A type's parameters may hold commas, as in a browser's "video/webm;codecs=vp8,opus".
 _BASE64_HEADER = re.compile(r"data:[^,;]{0,256}(;.{0,256}?)??; ?base64,", re.IGNORECASE)
 _FRAMES_HEADER = "data:video/jpeg;base64,"  # vLLM's, before JPEG files with commas between them
@@ -99,7 +100,8 @@ def read(source: object, fetch: Fetch, limit: int) -> bytes:
     elif isinstance(source, Base64):
         data = _from_base64(source, limit)
     elif isinstance(source, str | os.PathLike):
-        data = fetch(os.fspath(source), limit)
+        check_location(location := os.fspath(source))
+        data = fetch(location, limit)
         if not isinstance(data, bytes):
             raise InputError(f"fetch must return bytes, not a {type(data).__name__}")
         _check_size(len(data), limit)
@@ -124,6 +126,13 @@ def open_local(source: object, fetch: Fetch) -> BinaryIO | None:
             if (path := Path(source).expanduser()).is_file():
                 return path.open("rb")
     return None
+
+
+def check_location(location: str) -> None:
+    if len(location) > _MAX_LOCATION:
+        raise InputError(
+            f'is over the {_MAX_LOCATION:,} characters of a path or URL; put "data:;base64," before base64'
+        )
 
 
 def _check_size(size: int, limit: int) -> None:

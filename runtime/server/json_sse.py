@@ -6,10 +6,9 @@ import asyncio
 import itertools
 import logging
 import secrets
-from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, Self
+from typing import Any, TypeVar
 
 import pybase64
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -24,9 +23,10 @@ from runtime.server.context import CURRENT
 from runtime.server.errors import ApiError, as_api_error, invalid
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
-# Few, since they take turns at the GIL with the event loop.
-_PARSERS = ThreadPoolExecutor(2, "omni-parse")
+_FEW_VALUES = 500  # a millisecond or two on the event loop
+_LONG_TEXT = 500_000  # characters; more than nearly any prompt that fits
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +41,6 @@ class Fields(BaseModel):
     def _without_nulls(cls, given: object) -> object:
         return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
-    @classmethod
-    async def read(cls, request: Request) -> Self:
-        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise ApiError(415, "send the body with Content-Type: application/json", "unsupported_media_type")
-        return cls.model_validate(await parse_json(await _body_of(request)))
-
     def given(self, *names: str) -> Json:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
@@ -59,22 +53,37 @@ class Salted(Fields):
 
 async def joined(pieces: list[bytes]) -> bytes:
     """A long join lets go of the GIL, and so is worth a thread."""
-    if sum(map(len, pieces)) <= 4 * large_json.PIECE_BYTES:
+    if sum(map(len, pieces)) <= 4 * large_json.WHOLE_BYTES:
         return b"".join(pieces)
     return await asyncio.to_thread(b"".join, pieces)
 
 
-async def _body_of(request: Request) -> bytes:
-    """`request.body` would keep it to the end."""
-    return await joined([piece async for piece in request.stream()])
+async def read_body(request: Request, interpret: Callable[[object], T]) -> T:
+    """What `interpret` makes of a JSON body."""
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "send the body with Content-Type: application/json", "unsupported_media_type")
+    body = await joined([piece async for piece in request.stream()])  # `request.body` would keep it to the end
+    return await read_json(body, interpret, "body")
 
 
-async def parse_json(body: bytes, param: str = "body") -> object:
-    is_large = large_json.is_large(body)
+async def read_json(document: bytes | str, interpret: Callable[[object], T], param: str) -> T:
+    """Unless the document is small, it is parsed and interpreted on a thread."""
+    if len(document) <= large_json.WHOLE_BYTES:
+        document = large_json.as_bytes(document)
+        if large_json.most_values(document) <= _FEW_VALUES:
+            return interpret(_parsed(document, param))
+    return await asyncio.to_thread(lambda: interpret(_parsed(large_json.as_bytes(document), param)))
+
+
+def _parsed(document: bytes, param: str) -> object:
+    is_large = large_json.is_large(document)
     try:
         if not is_large:
-            return from_json(body, allow_inf_nan=False, cache_strings="keys")
-        return await asyncio.wrap_future(_PARSERS.submit(large_json.parse, body, CURRENT.get().cancellation))
+            return from_json(document, allow_inf_nan=False, cache_strings="keys")
+        reader = large_json.Reader(document, CURRENT.get().cancellation)
+        parsed = reader.read()
+        CURRENT.get().has_long_text = reader.text_characters > _LONG_TEXT
+        return parsed
     except ValueError as error:
         # In a large one, the line and column are those of a piece.
         problem = str(error).partition(" at line ")[0] if is_large else error

@@ -4,9 +4,11 @@ import asyncio
 import base64
 import json
 import socket
+import threading
 import tracemalloc
 from contextlib import ExitStack
 
+import numpy as np
 import psutil
 import pytest
 from hypothesis import given, settings
@@ -22,7 +24,9 @@ from runtime.inputs import audio, images, sources, video
 from runtime.server import large_json
 from runtime.server.context import serving_request
 from runtime.server.errors import ApiError
-from runtime.server.json_sse import parse_json
+from runtime.server.json_sse import read_json
+from runtime.server.service import Service
+from runtime.server.settings import Settings
 from tests.server.asking import CHAT, HELLO, SPOKEN, b64, decoded, lengths, refusal, settle, user
 from tests.server.conftest import SMALL
 
@@ -176,14 +180,14 @@ def test_refused_requests_are_freed_without_the_collector(shared):
     process = psutil.Process(shared.process.pid)
     large = "A" * (40 << 20)  # the allocator gives anything of this size straight back
     bodies = [
-        {"messages": user(large)},
-        {"messages": HELLO, "n": large},
+        {"messages": user({"audio": f"data:;base64,{large}"}), "n": 0},
         {"messages": user({"audio": f"data:,{large}"})},
     ]
     chat(shared, A, {})
     before = process.memory_info().rss
     for body in bodies * 2:
         refusal(post(shared, A, CHAT, json=body))
+        refusal(post(shared, A, CHAT, json=body | {"user": large}), 413)
     eventually(lambda: process.memory_info().rss - before < 120 << 20, 5)
 
 
@@ -193,6 +197,14 @@ def test_a_long_reply_arrives_whole(shared):
     assert len(response.content) > 1 << 20
     _, pcm = decoded(base64.b64decode(response.json()["choices"][0]["message"]["audio"]["data"]))
     assert len(pcm) / 2 / 24_000 == pytest.approx(220 * 0.08, abs=0.08)
+
+
+def read_in_pieces(document):
+    return large_json.Reader(document, Cancellation()).read()
+
+
+def read(document):
+    return asyncio.run(read_json(document, lambda value: value, "body"))
 
 
 VALUES = st.recursive(
@@ -212,32 +224,80 @@ def test_json_read_in_pieces_is_json_read_whole(value, escaped, piece, place, da
 
     whole = json.dumps(value, ensure_ascii=escaped).encode()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(large_json, "PIECE_BYTES", piece)
-        patch.setattr(large_json, "_name", str)
-        assert large_json.parse(whole, Cancellation()) == value
+        patch.setattr(large_json, "_PIECE_BYTES", piece)
+        assert read_in_pieces(whole) == value
         damaged = whole[:place] + damage + whole[place + 1 :]
-        assert outcome(large_json.parse, damaged, Cancellation()) == outcome(from_json, damaged)
+        assert outcome(read_in_pieces, damaged) == outcome(from_json, damaged)
 
 
 def test_large_json_is_bounded_and_stops_with_its_request():
     with serving_request() as context:
-        assert asyncio.run(parse_json(json.dumps(["a,[{" * 200_000]).encode())) == ["a,[{" * 200_000]
-        for document in ("[" + " " * (9 << 20), f'{{"{"a" * (1 << 20)}": 1}}', f'"{"a" * 9_000_000}é"'):
+        assert read(json.dumps(["a,[{" * 200_000]).encode()) == ["a,[{" * 200_000]
+        assert read(json.dumps(["é😀" * 200_000], ensure_ascii=False)) == ["é😀" * 200_000]
+        for document in ("[" + " " * (9 << 20), f'{{"{"a" * (1 << 20)}": 1}}', f'{{"audio": "{"a" * 9_000_000}é"}}'):
             with pytest.raises(ApiError, match="too large"):
-                asyncio.run(parse_json(document.encode()))
+                read(document.encode())
         context.cancellation.cancel()
         with pytest.raises(RequestCancelledError):
-            asyncio.run(parse_json(json.dumps("a" * (1 << 20)).encode()))
+            read(json.dumps("a" * (1 << 20)).encode())
 
 
-def test_a_long_string_is_never_copied_whole():
-    document = json.dumps("a" * (32 << 20)).encode()
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": [{"role": "@"}]},
+        {"messages": [{"role": {"url": "@"}}]},
+        {"messages": user({"image": "data:,", "max_pixels": "@"})},
+        {"input": "Hi", "metadata": {"data": "@"}},
+        {"tools": [{"type": "@"}]},
+        {"session": {"instructions": "@"}},
+    ],
+    ids=json.dumps,
+)
+def test_only_a_file_may_be_longer_than_any_prompt(body):
+    for spelling in f'"data:;base64,{"A" * 8_000_000}"', json.dumps(["A" * 1_000_001] * 8):
+        with pytest.raises(ApiError, match="8,000,000 characters of text"):
+            read_in_pieces(json.dumps(body).replace('"@"', spelling).encode())
+
+
+@pytest.mark.parametrize("respell", [str, lambda text: text.replace("/", r"\/"), lambda text: text.replace("+", "-")])
+def test_a_large_file_is_heard_alike_in_every_field_and_spelling(shared, respell):
+    text = respell(b64(media.wav(np.pad(speech.babble(1), (0, 3_200_000)))))
+    assert len(text) > 8_000_000
+    parts = [
+        {"type": "input_audio", "input_audio": {"data": "@", "format": "wav"}},
+        {"type": "audio_url", "audio_url": {"url": "data:audio/wav;base64,@"}},
+        {"audio": "data:audio/wav;codecs=1;base64,@"},
+    ]
+    asked = [(CHAT, {"messages": user(part | {"audio_end": 1}), "max_tokens": 4, "seed": 0}) for part in parts]
+    file = {"type": "input_file", "filename": "a.wav", "file_data": "@", "audio_end": 1}
+    asked.append(("/v1/responses", {"input": user(file), "max_output_tokens": 4, "seed": 0}))
+    sent = {"headers": {"content-type": "application/json"}}
+    *chats, response = (
+        shared.http.post(path, content=json.dumps(body).replace("@", text), **sent) for path, body in asked
+    )
+    small = {"audio": f"data:;base64,{b64(media.wav(speech.babble(1)))}"}
+    expected = shared.http.post(CHAT, json=asked[0][1] | {"messages": user(small)}).json()["choices"][0]["message"]
+    assert [chat.json()["choices"][0]["message"] for chat in chats] == [expected] * len(parts)
+    assert response.json()["output"][0]["content"][0]["text"] == expected["content"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "most"), [({"audio": "@"}, 40), ({"messages": user({"audio": "data:;base64,@"})}, 26)]
+)
+def test_a_file_is_never_copied_whole(shape, most):
+    document = json.dumps(shape).replace("@", "a" * (32 << 20)).encode()
     tracemalloc.start()
     try:
-        large_json.parse(document, Cancellation())
-        assert tracemalloc.get_traced_memory()[1] < 40 << 20
+        read_in_pieces(document)
+        assert tracemalloc.get_traced_memory()[1] < most << 20
     finally:
         tracemalloc.stop()
+
+
+def test_bare_base64_in_place_of_a_url_is_named(shared):
+    for part in {"type": "image_url", "image_url": {"url": "A" * 300_000}}, {"video": ["A" * 300_000]}:
+        assert "data:;base64," in refusal(shared.http.post(CHAT, json={"messages": user(part)}))["message"]
 
 
 @pytest.mark.parametrize("piece", [4, 5, 8, 11])
@@ -249,3 +309,27 @@ def test_base64_read_in_pieces_is_base64_read_whole(monkeypatch, piece):
     for spelling in (*spellings, text.replace("/", "_").replace("+", "-")):
         assert sources.read(f"data:;base64,{spelling}", None, 1000) == data
     assert sources.read("data:," + "%ffa" * 9, None, 1000) == b"\xffa" * 9
+
+
+def test_text_never_waits_for_a_thread(omni, monkeypatch):
+    """However many long conversations are being rendered."""
+    service, gate, stream = Service(omni, Settings(decode_threads=1)), threading.Event(), omni.stream
+    monkeypatch.setattr(
+        omni, "stream", lambda messages, **options: (messages == HELLO or gate.wait()) and stream(HELLO, **options)
+    )
+
+    async def ask(messages):
+        with serving_request():
+            return [event async for event in service.stream(messages, voice=None, max_tokens=1)]
+
+    async def crowd():
+        long = [asyncio.create_task(ask(HELLO * 15_000)) for _ in range(3)]
+        await asyncio.sleep(0)
+        try:
+            assert await asyncio.wait_for(ask(HELLO), 60)
+            assert not any(task.done() for task in long)
+        finally:
+            gate.set()
+        await asyncio.gather(*long)
+
+    asyncio.run(crowd())

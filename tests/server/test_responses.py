@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from bench.support import media
 from bench.support.waiting import eventually
+from runtime.server.context import serving_request
 from runtime.server.routes.responses_input import as_turns
 from tests.server.asking import HELLO, RESPONSES, b64, calling, lengths, refusal, saying, send_raw, settle, uri, user
 from tests.server.conftest import ENGINE
@@ -134,11 +135,9 @@ def test_a_conversation_gives_the_prompt_that_chat_does(server, omni):
 def test_reasoning_goes_back_with_its_own_reply():
     thought = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "hm"}]}
     said = {"role": "assistant", "content": "So."}
-    assert [turn.message for turn in as_turns([said, thought, said, said])] == [
-        said,
-        said | {"reasoning_content": "hm"},
-        said,
-    ]
+    with serving_request():
+        turns = as_turns([said, thought, said, said])
+    assert [turn.message for turn in turns] == [said, said | {"reasoning_content": "hm"}, said]
 
 
 def test_an_empty_reply_is_still_a_message(scripted):

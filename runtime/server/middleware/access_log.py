@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-import traceback
 
 from pydantic_core import to_json
 from starlette.datastructures import Headers
@@ -82,7 +81,7 @@ class AccessLogMiddleware:
 def _let_go(error: BaseException | None) -> None:
     """An error's frames hold the request's body, and often the error itself, which only the collector could free."""
     while error:
-        traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None
         error = error.__context__
 
 

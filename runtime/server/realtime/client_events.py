@@ -156,10 +156,9 @@ class _Response(Sampling, SpeechSampling):
     def changes(self) -> Json:
         return self.model_dump(exclude_none=True, exclude={"metadata", "conversation", "input"})
 
-    def history(self, form: audio_codec.Format) -> list[Json | str] | None:
-        if self.input is None:
-            return None
-        return [item.id if isinstance(item, Reference) else item.message(form) for item in self.input]
+
+def as_history(items: list[Item | Reference], form: audio_codec.Format) -> list[Json | str]:
+    return [item.id if isinstance(item, Reference) else item.message(form) for item in items]
 
 
 class ResponseCreate(Bare):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +13,7 @@ from starlette.websockets import WebSocket
 import runtime
 from runtime import Call, CallEvent, EngineError
 from runtime.server.errors import ApiError, as_api_error, invalid
-from runtime.server.json_sse import Json, parse_json, token_usage
+from runtime.server.json_sse import Json, read_json, token_usage
 from runtime.server.realtime import audio_codec
 from runtime.server.realtime import client_events as client
 from runtime.server.realtime.items import Items
@@ -72,7 +73,7 @@ class Connection:
         while (message := await self._websocket.receive())["type"] == "websocket.receive":
             event: Any = None
             try:
-                event = await parse_json(message.get("bytes") or (message.get("text") or "").encode(), "event")
+                event = await read_json(message.get("bytes") or message.get("text") or "", lambda read: read, "event")
                 await self._handle(event)
             except Exception as error:  # noqa: BLE001 (the client is told, and the call goes on)
                 self._send_error(error, event.get("event_id") if isinstance(event, dict) else None)
@@ -116,13 +117,13 @@ class Connection:
             case "input_audio_buffer.append" if self._service.stopping.is_set():
                 pass  # a new turn would cut off the last reply, and get no answer
             case "input_audio_buffer.append":
-                form = self._session.audio.input.format
-                await self._do(
-                    call.push_audio, audio_codec.decode(client.AudioAppend.model_validate(event).audio, form, "audio")
-                )
+                audio, form = client.AudioAppend.model_validate(event).audio, self._session.audio.input.format
+                await self._do(lambda: call.push_audio(audio_codec.decode(audio, form, "audio")))
             case "input_image_buffer.append":
                 image = client.ImageAppend.model_validate(event).image
-                await self._do(call.push_frame, None if image is None else audio_codec.from_base64(image, "image"))
+                await self._do(
+                    lambda: call.push_frame(None if image is None else audio_codec.from_base64(image, "image"))
+                )
             case "input_audio_buffer.commit":
                 try:
                     await self._do(call.commit, reply=False)
@@ -160,12 +161,12 @@ class Connection:
             case "ping":
                 self._send("pong")
             case kind:
-                raise invalid("type", f"{kind!r:.80} is not an event that this server takes")
+                raise invalid("type", f"{reprlib.repr(kind)} is not an event that this server takes")
 
     async def _create_item(self, event: client.ItemCreate) -> None:
         item, name = event.item, event.item.id or new_id("item")
-        message, inputs = item.message(self._session.audio.input.format), self._service.input_options()
-        await self._do(self._call.add, message, name=name, after=event.previous_item_id, **inputs)
+        form, inputs = self._session.audio.input.format, self._service.input_options()
+        await self._do(lambda: self._call.add(item.message(form), name=name, after=event.previous_item_id, **inputs))
         shown = item.as_json() | {"id": name}
         self._items.add(shown, event.previous_item_id)
         self._items.finish(shown)
@@ -178,7 +179,9 @@ class Connection:
         asked, name = event.response, new_id("item")
         session = self._session.changed(asked.changes())
         options = session.settings(self._service)
-        if (history := asked.history(session.audio.input.format)) is not None:
+        history = None
+        if asked.input is not None:
+            history = await asyncio.to_thread(client.as_history, asked.input, session.audio.input.format)
             options |= self._service.input_options(session.cache_salt)
         remember = asked.conversation == "auto"
         self._asked[name] = _Asked(session, asked.metadata, self._items if remember else Items(lambda *_, **__: None))

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from runtime import BusyError
 from runtime.server.errors import ApiError
-from runtime.server.json_sse import Fields, Json, json_response
+from runtime.server.json_sse import Fields, Json, json_response, read_body
 from runtime.server.middleware.auth import grant_of
 from runtime.server.realtime.connection import Connection
 from runtime.server.realtime.session import Session
@@ -72,7 +72,7 @@ async def why_refused(request: Request) -> Response:
 
 @router.post("/v1/realtime/client_secrets")
 async def create_client_secret(request: Request) -> Response:
-    service, asked = service_of(request), await SecretRequest.read(request)
+    service, asked = service_of(request), await read_body(request, SecretRequest.model_validate)
     session = Session.opening(service).changed(asked.session)
     # A session that no call would take is refused now, to the one who wrote it.
     await asyncio.to_thread(lambda: service.omni.live(**session.settings(service)).close())

@@ -24,7 +24,7 @@ from runtime import (
     encode_audio,
 )
 from runtime.server.audio_ids import KEPT_SECONDS
-from runtime.server.json_sse import InBase64, Json, chat_usage, event_stream, json_response_with_files
+from runtime.server.json_sse import InBase64, Json, chat_usage, event_stream, json_response_with_files, read_body
 from runtime.server.routes.chat_request import ChatRequest
 from runtime.server.routes.replies import logprob_entries, reasoning_tokens, reply_events
 from runtime.server.service import Service, service_of
@@ -37,7 +37,8 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions")
 async def complete(request: Request) -> Response:
-    completion = Completion(service_of(request), await ChatRequest.read(request))
+    service = service_of(request)
+    completion = await read_body(request, lambda body: Completion(service, ChatRequest.model_validate(body)))
     return event_stream(completion.chunks()) if completion.asked.stream else await completion.whole()
 
 
@@ -54,6 +55,7 @@ class Completion:
         self._header = {"id": f"chatcmpl-{name}", "created": now, "model": service.settings.model_name}
         self._audio_header = {"id": f"audio_{name}", "expires_at": now + KEPT_SECONDS}
         self._replies: list[Reply] = []
+        self._reasoning_tokens = 0
         self._usage_so_far: Json | None = None
         self._opened = self._audio_opened = False
         self._unsent = b""
@@ -63,7 +65,8 @@ class Completion:
         for index in range(self.asked.n):
             *_, reply = [event async for event in self._events(index)]
             assert isinstance(reply, Reply)
-            choice = {"index": index, "message": await self._message(reply), "logprobs": _logprobs(reply.logprobs)}
+            logprobs = await asyncio.to_thread(_logprobs, reply.logprobs) if reply.logprobs else None
+            choice = {"index": index, "message": await self._message(reply), "logprobs": logprobs}
             choices.append(choice | _ending(reply))
         body = {"object": "chat.completion", "choices": choices, "usage": self._usage()}
         return await json_response_with_files(self._header | body | self._stage_metrics())
@@ -123,6 +126,7 @@ class Completion:
                     self._usage_so_far = chat_usage(event.usage)
                 if isinstance(event, Reply):
                     self._replies.append(event)
+                    self._reasoning_tokens += await reasoning_tokens(self._service.omni, event)
                     if self.asked.speaks:
                         self._service.audio_ids.keep(str(self._audio_header["id"]), event.text, self.asked.cache_salt)
                 yield event
@@ -162,13 +166,12 @@ class Completion:
         usage = replace(first.usage, completion_tokens=sum(reply.usage.completion_tokens for reply in self._replies))
         media = {name: getattr(usage, name) for name in ("audio_tokens", "image_tokens", "video_tokens")}
         text = {"text_tokens": usage.prompt_tokens - sum(media.values()), "cached_tokens": usage.cached_tokens}
-        reasoning = sum(reasoning_tokens(omni, reply) for reply in self._replies)
         frames = 0
         if first.audio is not None and omni.config.speech:
             frames = -(-len(first.audio) // omni.config.speech.code2wav.frame_samples)
         return chat_usage(usage) | {
             "prompt_tokens_details": media | text,
-            "completion_tokens_details": {"reasoning_tokens": reasoning, "audio_tokens": frames},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens, "audio_tokens": frames},
         }
 
     def _stage_metrics(self) -> Json:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from runtime import AudioFormat, Omni
+from runtime.server.context import paced
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Fields, Json
 from runtime.server.routes.replies import Question
@@ -97,7 +98,7 @@ class ChatRequest(ReplyRequest, SpeechSampling):
             raise invalid("n", "only text can have several choices; send a request for each spoken reply")
         if self.add_generation_prompt == self.continue_final_message:
             raise invalid("add_generation_prompt", "leave it out, or make it the opposite of continue_final_message")
-        turns = [Turn(f"messages[{index}]", message) for index, message in enumerate(messages)]
+        turns = [Turn(f"messages[{index}]", message) for index, message in enumerate(paced(messages))]
         wish = self.reasoning_wish("reasoning_effort", self.reasoning_effort)
         return Question(self.prompt_turns(turns, self.verbosity), self._options(omni), wish)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
 from runtime import Event, InputError, Logprob, Omni, ReasoningDelta, Reply
+from runtime.server.context import paced
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Json
 from runtime.server.routes.reply_request import Turn
@@ -58,12 +60,13 @@ async def _stream(service: Service, turns: list[Turn], options: Json) -> AsyncGe
         raise InputError(_MESSAGE.sub(lambda found: turns[int(found[1])].param, str(error))) from None
 
 
-def reasoning_tokens(omni: Omni, reply: Reply) -> int:
-    return min(len(omni.tokenizer.encode(reply.reasoning)), reply.usage.completion_tokens)
+async def reasoning_tokens(omni: Omni, reply: Reply) -> int:
+    ids = await asyncio.to_thread(omni.tokenizer.encode, reply.reasoning) if reply.reasoning else []
+    return min(len(ids), reply.usage.completion_tokens)
 
 
 def logprob_entries(tokens: Sequence[Logprob] | None) -> list[Json]:
     def entry(token: Logprob) -> Json:
         return {"token": token.text, "bytes": list(token.utf8), "logprob": max(token.logprob, LEAST_LOGPROB)}
 
-    return [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in tokens or ()]
+    return [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in paced(tokens or ())]

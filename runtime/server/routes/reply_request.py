@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_type_hints
 from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
 from runtime import SpeechOptions, TextOptions
+from runtime.server.context import paced
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Fields, Json, Salted
 
@@ -157,7 +158,8 @@ class ReplyRequest(Sampling):
 
     def prompt_turns(self, turns: list[Turn], verbosity: Verbosity) -> list[Turn]:
         """The turns with what the other fields add to them."""
-        turns = [Turn(param, self._sized(message)) for param, message in turns]
+        if sizes := self.mm_processor_kwargs.given("min_pixels", "max_pixels"):
+            turns = [Turn(param, _sized(message, sizes)) for param, message in paced(turns)]
         if not (advice := _LENGTH_ADVICE.get(verbosity)):
             return turns
         match turns:
@@ -189,16 +191,16 @@ class ReplyRequest(Sampling):
         options = {"use_audio_in_video": agreed(sound), "fps": agreed(rates), "max_frames": most}
         return {name: value for name, value in options.items() if value is not None}
 
-    def _sized(self, message: Json) -> Json:
-        """vLLM's clients give one range of sizes for all images and videos."""
-        sizes = self.mm_processor_kwargs.given("min_pixels", "max_pixels")
 
-        def sized(part: Any) -> Any:
-            is_seen = isinstance(part, dict) and any(key.startswith(("image", "video")) for key in part)
-            return sizes | part if is_seen else part
+def _sized(message: Json, sizes: Json) -> Json:
+    """vLLM's clients give one range of sizes for all images and videos."""
 
-        content = message.get("content")
-        return message | {"content": list(map(sized, content))} if isinstance(content, list) else message
+    def sized(part: Any) -> Any:
+        is_seen = isinstance(part, dict) and any(key.startswith(("image", "video")) for key in part)
+        return sizes | part if is_seen else part
+
+    content = message.get("content")
+    return message | {"content": list(map(sized, paced(content)))} if isinstance(content, list) else message
 
 
 def _allowed(tools: list[Json], allowed: object) -> tuple[list[Json], str]:

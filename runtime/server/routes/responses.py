@@ -13,7 +13,7 @@ from fastapi import APIRouter, Request, Response
 
 from runtime import Event, InputError, ReasoningDelta, Reply, TextDelta, ToolCall
 from runtime.server.errors import ApiError, as_api_error
-from runtime.server.json_sse import Json, event_stream, json_response, token_usage
+from runtime.server.json_sse import Json, event_stream, json_response, read_body, token_usage
 from runtime.server.routes.replies import logprob_entries, reasoning_tokens, reply_events
 from runtime.server.routes.responses_input import NO_STATE
 from runtime.server.routes.responses_request import ResponsesRequest
@@ -24,9 +24,9 @@ router = APIRouter()
 
 @router.post("/v1/responses")
 async def respond(request: Request) -> Response:
-    asked = await ResponsesRequest.read(request)
-    response = _Response(service_of(request), asked)
-    return event_stream(response.streamed(), named=True) if asked.stream else await response.whole()
+    service = service_of(request)
+    response = await read_body(request, lambda body: _Response(service, ResponsesRequest.model_validate(body)))
+    return event_stream(response.streamed(), named=True) if response.is_streamed else await response.whole()
 
 
 @router.api_route("/v1/responses/{stored:path}", methods=["GET", "POST", "DELETE"])
@@ -68,11 +68,13 @@ class _Response:
 
     def __init__(self, service: Service, asked: ResponsesRequest) -> None:
         self._service, self._question = service, asked.question()
+        self.is_streamed = asked.stream
         header = {"id": _new_id("resp"), "object": "response", "created_at": int(time.time())}
         self._header = header | {"model": service.settings.model_name} | asked.echoed()
         self._output: list[Json] = []
         self._passage: _Passage | None = None
         self._numbers = itertools.count()
+        self._reasoning_tokens = 0
         self._begun = False
 
     async def whole(self) -> Response:
@@ -98,6 +100,8 @@ class _Response:
         try:
             async with aclosing(reply_events(self._service, self._question)) as made:
                 async for event in made:
+                    if isinstance(event, Reply):
+                        self._reasoning_tokens = await reasoning_tokens(self._service.omni, event)
                     for told in self._tell(event):
                         yield told
         except InputError as error:
@@ -170,7 +174,7 @@ class _Response:
         cached = reply.usage.cached_tokens
         return token_usage(reply.usage) | {
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": reply.usage.prompt_tokens - cached},
-            "output_tokens_details": {"reasoning_tokens": reasoning_tokens(self._service.omni, reply)},
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 
     def _object(self, status: str, **fields: object) -> Json:

@@ -6,6 +6,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from runtime.server.context import paced
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Json
 from runtime.server.routes.reply_request import Turn
@@ -25,7 +26,8 @@ def as_turns(items: list[Json]) -> list[Turn]:
     """One reply's reasoning, text and calls are several items, and one message."""
     turns: list[Turn] = []
     calls: dict[str, int] = {}  # the place of each so far, by its id
-    for are_results, run in groupby(enumerate(items), lambda entry: entry[1].get("type") == "function_call_output"):
+    numbered = enumerate(paced(items))
+    for are_results, run in groupby(numbered, lambda entry: entry[1].get("type") == "function_call_output"):
         if are_results:  # the template has no ids, so they must stand in the order of their calls
             results = [_result(item, calls, f"input[{index}]") for index, item in run]
             turns += [turn for _, turn in sorted(results, key=itemgetter(0))]
@@ -80,7 +82,7 @@ def _reasoning(item: Json) -> str:
 
 def _content(content: Any, param: str) -> Any:
     if isinstance(content, list):
-        return [_part(part, f"{param}[{place}]") for place, part in enumerate(content)]
+        return [_part(part, f"{param}[{place}]") for place, part in enumerate(paced(content))]
     return content
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from runtime.server.context import paced
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Fields, Json
 from runtime.server.routes.replies import Question
@@ -60,7 +61,7 @@ class ResponsesRequest(ReplyRequest):
 
     def question(self) -> Question:
         system = [Turn("instructions", {"role": "system", "content": self.instructions})] if self.instructions else []
-        tools = [_chat_tool(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)]
+        tools = [_chat_tool(tool, f"tools[{index}]") for index, tool in enumerate(paced(self.tools))]
         options = self.shared_options() | self.tool_options(tools, self._chat_choice()) | {"voice": None}
         if self.max_output_tokens is not None:
             options["max_tokens"] = self.max_output_tokens

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from runtime import AUDIO_FORMATS, AudioChunk, AudioFormat, Reply, StreamEncoder
 from runtime.server.errors import ApiError
-from runtime.server.json_sse import Json, Streamed, event_stream, joined, token_usage
+from runtime.server.json_sse import Json, Streamed, event_stream, joined, read_body, token_usage
 from runtime.server.routes.reply_request import SpeechSampling
 from runtime.server.service import Service, service_of
 from runtime.server.voices import VoiceName, choose_voice
@@ -38,7 +38,7 @@ class SpeechRequest(SpeechSampling):
 
 @router.post("/v1/audio/speech")
 async def speak(request: Request) -> Response:
-    asked = await SpeechRequest.read(request)
+    asked = await read_body(request, SpeechRequest.model_validate)
     service = service_of(request)
     pieces = _pieces(service, asked)
     if asked.stream_format == "sse":
