@@ -14,7 +14,7 @@ from runtime.inputs.cancellation import Cancellation
 from runtime.inputs.messages import Tools
 from runtime.inputs.options import Limits
 from runtime.inputs.sources import Fetch
-from runtime.validation import Rule, between, is_number
+from runtime.validation import SWITCH, Rule, between, is_number
 
 UNLIMITED = 1 << 30  # the context is the limit
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
@@ -33,7 +33,6 @@ _STOP_IDS = Rule(
     lambda ids: isinstance(ids, list | tuple) and len(ids) <= MAX_STOPS and all(is_number(n, int) for n in ids),
     shows_value=False,
 )
-_SWITCH = Rule("true or false", lambda value: isinstance(value, bool))
 _FILTER = Rule(
     "a plain function from an iterator of text to an iterable of text",
     lambda hook: callable(hook) and not inspect.isasyncgenfunction(hook),
@@ -91,8 +90,8 @@ class TextOptions(SamplingOptions, total=False):
     min_tokens: Annotated[int | None, between(0, UNLIMITED), "the shortest that the text may be"]
     stop: Annotated[str | Sequence[str] | None, _STOPS, "end the reply before this; may repeat"]
     stop_token_ids: Annotated[Sequence[int] | None, _STOP_IDS, "end the reply at this token too; may repeat"]
-    ignore_eos: Annotated[bool | None, _SWITCH, "write on past the model's own end token"]
-    skip_special_tokens: Annotated[bool | None, _SWITCH, "leave special tokens out of the text (yes)"]
+    ignore_eos: Annotated[bool | None, SWITCH, "write on past the model's own end token"]
+    skip_special_tokens: Annotated[bool | None, SWITCH, "leave special tokens out of the text (yes)"]
 
 
 class SpeechOptions(_Seed, total=False):
@@ -118,7 +117,7 @@ class ReplyOptions(TextOptions, SpeakOptions, total=False):
     logprobs: Annotated[int | None, between(0, TOP_SCORES), "how many alternatives to give with each token's own"]
     tools: Tools | None
     tool_choice: str | Mapping[str, Any] | None  # this and the next two are as in OpenAI's chat completions
-    parallel_tool_calls: Annotated[bool | None, _SWITCH, "whether a reply may hold several calls"]
+    parallel_tool_calls: Annotated[bool | None, SWITCH, "whether a reply may hold several calls"]
     response_format: Mapping[str, Any] | None
     speech_filter: Annotated[SpeechFilter | None, _FILTER, "turns the answer's text into the text to speak"]
 

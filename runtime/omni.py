@@ -22,8 +22,8 @@ from runtime.errors import InputError
 from runtime.features import chat, generate, speak
 from runtime.features.batch import Batch, Conversation, chat_many
 from runtime.features.events import Events
+from runtime.features.exiting import delaying_exit
 from runtime.features.live.call import Call
-from runtime.features.live.lifetime import delaying_exit
 from runtime.features.output_processor import PreparedRequest
 from runtime.features.talker_runs import INSTRUCTION
 from runtime.features.transcribe import transcriber

@@ -33,6 +33,9 @@ class Rule(NamedTuple):
             raise error(f"{name} must be {self.wanted}" + (f", not {quoted(value)}" if self.shows_value else ""))
 
 
+SWITCH = Rule("true or false", lambda value: isinstance(value, bool))
+
+
 def is_number(value: object, kind: type = numbers.Real) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 

@@ -97,13 +97,11 @@ def _transcripts(
     omni: Omni, arguments: argparse.Namespace
 ) -> Generator[tuple[Transcript | InputError, float], None, None]:
     """Each file's, with the seconds that it took. A few run at once, since a short one cannot fill the engine."""
-    from runtime.features.live.lifetime import delaying_exit
     from runtime.features.ordered import in_order
 
     cancellation = Cancellation()
     options = shared.given(arguments, _OPTIONS)
 
-    @delaying_exit()
     def transcribe(file: str) -> tuple[Transcript | InputError, float]:
         began = time.monotonic()
         try:

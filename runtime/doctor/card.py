@@ -18,6 +18,7 @@ import torch
 
 from runtime.engine.memory import Capacity
 from runtime.first_start import record, sequence
+from runtime.first_start.check import failure
 from runtime.first_start.rehearsal import META, Blueprint
 from runtime.kernels import hardware
 from runtime.kernels.ops import Ops
@@ -82,7 +83,7 @@ def write_report(
         report["error"] = f"{type(error).__name__}: {error}".replace(source.name, "MODEL")
         if isinstance(error, sequence.CheckError) and error.outcome:
             report["first start"] = asdict(error.outcome)
-        print(f"FAILED  {type(error).__name__}: {error}")
+        print(failure(error))
     save()
     print(f"Wrote {path}")
     return "error" not in report

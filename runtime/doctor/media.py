@@ -9,6 +9,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.first_start.check import failure
+
 _TONE_HZ = 440
 _RATE = 16_000
 _SIDE = 64
@@ -30,7 +32,7 @@ def check_media() -> bool:
             print(f"  {name:44} ok", flush=True)
         except Exception as error:  # noqa: BLE001 (a library that is missing or has changed may raise anything)
             failures += 1
-            print(f"  {name:44} FAILED  {type(error).__name__}: {error}", flush=True)
+            print(f"  {name:44} {failure(error)}", flush=True)
     return not failures
 
 

@@ -8,7 +8,7 @@ import torch
 
 from runtime.doctor import replay
 from runtime.first_start.catalogue import Case
-from runtime.first_start.check import check
+from runtime.first_start.check import check, failure
 from runtime.first_start.tune import tune
 from runtime.kernels import hardware, tuning
 from runtime.kernels.ops import TritonOps
@@ -27,10 +27,6 @@ def describe(device: torch.device) -> str:
     return f"{gpu.name}, sm_{gpu.capability}, {gpu.multiprocessors} multiprocessors; {versions}"
 
 
-def _failure(error: Exception) -> str:
-    return f"FAILED  {type(error).__name__}: {error}"
-
-
 def check_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dtype) -> bool:
     failures = 0
     for name, case in cases.items():
@@ -40,7 +36,7 @@ def check_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dty
             print(f"  {name:44} {verdict}", flush=True)
         except Exception as error:  # noqa: BLE001 (it is reported, and the other kernels are still worth checking)
             failures += 1
-            print(f"  {name:44} {_failure(error)}", flush=True)
+            print(f"  {name:44} {failure(error)}", flush=True)
     return not failures
 
 
@@ -65,7 +61,7 @@ def tune_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dtyp
             tuned = tune(case, device, dtype, settled)
         except Exception as error:  # noqa: BLE001 (it is reported, and the other cases are still worth tuning)
             passed = False
-            print(f"  {name:44} {_failure(error)}", flush=True)
+            print(f"  {name:44} {failure(error)}", flush=True)
             continue
         if tuned is None:
             continue
@@ -75,8 +71,8 @@ def tune_kernels(cases: dict[str, Case], device: torch.device, dtype: torch.dtyp
         print(
             f"  {name:44} {tuned.default_seconds * 1e6:9.1f} -> {tuned.best_seconds * 1e6:9.1f} us{wrong}", flush=True
         )
-        for candidate, failure in tuned.failed.items():
-            print(f"    {candidate} {_failure(failure)}", flush=True)
+        for candidate, cause in tuned.failed.items():
+            print(f"    {candidate} {failure(cause)}", flush=True)
         passed &= not (tuned.wrong or tuned.failed)
     print(f"Saved to {tuning.user_cache()}")
     return passed

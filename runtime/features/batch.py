@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import os
 import threading
-import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from runtime._core import Priority
 from runtime.engine.engine import Engine
-from runtime.engine.handle import RequestHandle
-from runtime.engine.request import Task
-from runtime.errors import BusyError, EngineError, InputError
+from runtime.errors import EngineError, InputError
 from runtime.features import chat
-from runtime.features.events import Events
 from runtime.features.ordered import in_order
 from runtime.features.output_processor import PreparedRequest
-from runtime.features.talker_runs import RETRY_SECONDS
-from runtime.inputs.cancellation import Cancellation, check_cancelled, watching
+from runtime.features.waiting import closed_by, submit_in_turn
+from runtime.inputs.cancellation import Cancellation, watching
 from runtime.inputs.messages import Messages
 from runtime.types import Event, Reply
 
@@ -34,27 +30,6 @@ Conversation = Messages | Mapping[str, Any]
 _READ_SECONDS = 0.05  # a reader that woke for every token would keep the GIL from the host worker
 # About what the objects of a Reply take.
 _REPLY_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 4096, 48, 256
-
-
-def submit_in_turn(engine: Engine, cancellation: Cancellation, task: Task) -> RequestHandle:
-    """`Engine.submit`, which waits for a place in the queue."""
-    with watching(cancellation):
-        while True:
-            try:
-                return engine.submit(task)
-            except BusyError:
-                time.sleep(RETRY_SECONDS)
-                check_cancelled()
-
-
-@contextmanager
-def closed_by(cancellation: Cancellation, events: Events) -> Iterator[Events]:
-    """Read the events inside the block, which a cancellation ends with RequestCancelledError."""
-    with events, watching(cancellation), cancellation.calling(events.close):
-        try:
-            yield events
-        finally:
-            check_cancelled()  # in place of the error for a request that was closed
 
 
 class Batch:

@@ -18,10 +18,12 @@ from numpy.typing import NDArray
 from runtime._core import Ending, PlaybackClock, TextFeed
 from runtime.engine.handle import RequestHandle
 from runtime.engine.request import Task
-from runtime.errors import BusyError
+from runtime.errors import RequestCancelledError
 from runtime.features.output_processor import REASONS, PreparedRequest
 from runtime.features.relay import Relay
+from runtime.features.waiting import until_accepted
 from runtime.features.words import words
+from runtime.inputs.cancellation import Cancellation
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.models.config import Code2WavConfig
 from runtime.types import AudioChunk, AudioFinishReason, Timings
@@ -30,7 +32,6 @@ Submit = Callable[[Task], RequestHandle]
 Passages = Iterator[list[int] | None]
 
 INSTRUCTION = "Read this text aloud."
-RETRY_SECONDS = 0.02
 _CHECK_SECONDS = 0.25  # with no run in the engine, nothing else would tell that it has stopped
 
 _NO_TITLE = r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\b(?:Mrs|e\.g|i\.e))"
@@ -87,14 +88,14 @@ class TalkerRuns:
         self._newest: deque[RequestHandle] = deque(maxlen=2)  # there are never more in the engine
         self._room = threading.Semaphore(1)  # for runs beyond the one being heard
         self._arrivals: list[float] = []
-        self._cancelled = False
+        self._cancellation = Cancellation()
         relay.own(self.cancel)
 
     def begin(self, number: int = 0) -> RequestHandle:
         """Submit a run. Raises BusyError if the queue is full."""
         seed = (self._task.seed + number) % (1 << 64)
         self._newest.append(handle := self._submit(replace(self._task, seed=seed, timeout=self._seconds_left())))
-        if self._cancelled:
+        if self._cancellation.cancelled:
             handle.cancel()
         self._unplayed.put(handle)
         return handle
@@ -104,7 +105,7 @@ class TalkerRuns:
         number = 0
         try:
             for tokens in text:
-                if self._cancelled or not (handle := handle or self._begin_in_turn(number)):
+                if self._cancellation.cancelled or not (handle := handle or self._begin_in_turn(number)):
                     return
                 self.tokens += tokens or ()
                 handle.say(tokens or (), close=tokens is None)
@@ -124,7 +125,7 @@ class TalkerRuns:
         elif ending != Ending.STOP:
             self.reason = REASONS[ending]
         self._room.release()
-        return not self._cancelled
+        return not self._cancellation.cancelled
 
     def play(self) -> None:
         """Post each run's audio in turn, until the text or the time allowed for speech is used up."""
@@ -152,7 +153,7 @@ class TalkerRuns:
         return clock.gaps
 
     def cancel(self) -> None:
-        self._cancelled = True
+        self._cancellation.cancel()
         for handle in self._newest.copy():
             handle.cancel()
         self._room.release()
@@ -166,11 +167,8 @@ class TalkerRuns:
         if number == 0:
             return self.begin()
         self._room.acquire()
-        while not self._cancelled:
-            try:
-                return self.begin(number)
-            except BusyError:
-                time.sleep(RETRY_SECONDS)
+        with contextlib.suppress(RequestCancelledError):
+            return until_accepted(lambda: self.begin(number), self._cancellation)
         return None
 
     def _next_run(self) -> RequestHandle | None:

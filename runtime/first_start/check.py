@@ -60,3 +60,8 @@ def check(
             errors.append([error.any().double()] * 2)
     rms, peak = torch.tensor(errors).amax(0).tolist()  # amax keeps a NaN, which then passes no bound
     return Verdict(rms, peak, rms <= most_rms and peak <= most_peak)
+
+
+def failure(error: BaseException) -> str:
+    """What stands in place of a verdict when a check raised."""
+    return f"FAILED  {type(error).__name__}: {error}"

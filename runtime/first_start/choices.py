@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from runtime.first_start.cases import Selected, Selection
-from runtime.first_start.check import TOLERANCES, check, expected_of
+from runtime.first_start.check import TOLERANCES, check, expected_of, failure
 from runtime.first_start.tune import tune
 from runtime.kernels import hardware, tuning
 from runtime.kernels.tuning import LaunchConfig
@@ -100,7 +100,7 @@ class Choices:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # noqa: BLE001 (a kernel that does not compile or load is as unfit as a wrong one)
-                self.checks[selected.name] = f"FAILED  {type(error).__name__}: {error}"
+                self.checks[selected.name] = failure(error)
                 return False
             self.checks[selected.name] = str(verdict)
             return verdict.passed

@@ -29,6 +29,7 @@ from triton.backends.nvidia import driver as nvidia
 
 from runtime.first_start import cases, choices
 from runtime.first_start.catalogue import Case
+from runtime.first_start.check import failure
 from runtime.first_start.rehearsal import Blueprint, Launch, collecting
 from runtime.kernels import hardware, tuning
 from runtime.kernels.hardware import DeviceInfo
@@ -180,7 +181,7 @@ def _main() -> int:
         for done, future in enumerate(as_completed(futures), start=1):
             if error := future.exception():
                 failures += 1
-                print(f"FAILED  {type(error).__name__}: {error}", file=sys.stderr)
+                print(failure(error), file=sys.stderr)
             print(f"compiled {done} {len(futures)}", flush=True)  # this raises once the caller has died
     finally:
         pool.shutdown(cancel_futures=True)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from runtime.errors import InputError
 from runtime.inputs.cancellation import Cancellation
 from runtime.inputs.sources import Fetch, fetch_any
-from runtime.validation import Rule, at_least, check_fields, is_number
+from runtime.validation import SWITCH, Rule, at_least, check_fields, is_number
 
 _HUGE = 1e15  # above any real setting, and small enough that the arithmetic stays finite
 _SWITCHES = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
@@ -31,7 +31,9 @@ def _instance(kind: type) -> Rule:
 
 _ABOVE_ZERO = Rule(f"a number above 0 and below {_HUGE:g}", lambda n: is_number(n) and 0 < n < _HUGE)
 _FRAME_SAMPLING = Rule("'qwen' or 'vllm'", lambda value: value in ("qwen", "vllm"))
-_Switch = Annotated[bool | None, Rule("true or false", lambda value: value in (True, False))]
+_Switch = Annotated[
+    bool | None, SWITCH._replace(accepts=lambda value: value in (True, False))
+]  # 0 and 1 too
 _Start = Annotated[float, _from(0)]
 _End = Annotated[float | None, _ABOVE_ZERO]
 _FPS = _from(1e-5)  # a frame a day, or so

@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse
 from runtime import BusyError, EngineError, InputError, RequestCancelledError
 
 CLIENT_GONE = 499  # nginx's status for it
+RESTARTING = 1012  # a WebSocket's closing code
 
 _MOST_FAULTS = 1000  # pydantic describes all of them or none
 _MESSAGE_CHARACTERS = 1000  # a message may quote a value, which may be a whole file
@@ -39,6 +40,10 @@ class ApiError(Exception):
 
 def invalid(param: str, problem: str) -> ApiError:
     return ApiError(400, f"{param}: {problem}", "invalid_value", param)
+
+
+def server_stopping(problem: str = "the server is stopping") -> ApiError:
+    return ApiError(503, problem, "server_stopping")
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -217,7 +217,7 @@ def test_closing_gives_everything_back(omni):
         (lambda call: call.update(silence_seconds="1"), "silence_seconds must be a number"),
         (lambda call: call.update(eagerness="keen"), "low, medium or high"),
         (lambda call: call.update(sample_rate=10), "sample rate of 10 Hz"),
-        (lambda call: call.update(detect_turns="no"), "must be a bool"),
+        (lambda call: call.update(detect_turns="no"), "must be true or false"),
         (lambda call: call.update(voice="nobody"), "unknown voice"),
         (lambda call: call.update(fps=1000), "at most 30"),
         (lambda call: call.update(tools=[{}]), r"tools\[0\]"),

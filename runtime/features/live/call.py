@@ -14,10 +14,11 @@ import torch
 from runtime.engine.engine import Engine
 from runtime.errors import EngineError, InputError
 from runtime.features.events import EventQueue
+from runtime.features.exiting import delaying_exit
 from runtime.features.live import turn_model
 from runtime.features.live.camera import Camera, read_frame
 from runtime.features.live.conversation import Conversation, Entry, new_id, spoken_turn, with_picture
-from runtime.features.live.lifetime import CallEvents, delaying_exit
+from runtime.features.live.events import CallEvents
 from runtime.features.live.replies import REFUSALS, Replies
 from runtime.features.live.settings import CallSettings
 from runtime.features.live.speculative_prefill import SpeculativePrefill

@@ -13,11 +13,11 @@ from runtime.inputs.audio import check_rate
 from runtime.inputs.options import InputOptions
 from runtime.keywords import UNLIMITED, CallOptions, ChatOptions, MediaOptions, ReplyOptions
 from runtime.options import Options, pick
-from runtime.validation import Rule, between, check_fields, check_names
+from runtime.validation import SWITCH, Rule, between, check_fields, check_names
 
 MAX_FPS = 30
 TIMER_SECONDS = 0.5  # of silence, where the turn model cannot be had
-_Switch = Annotated[bool, Rule("a bool", lambda value: isinstance(value, bool))]
+_Switch = Annotated[bool, SWITCH]
 _EAGERNESS = Rule("low, medium or high", lambda value: isinstance(value, str) and value in EAGERNESS)
 
 

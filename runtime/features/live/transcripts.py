@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from runtime.engine.engine import Engine
 from runtime.errors import BusyError
@@ -11,6 +12,7 @@ from runtime.features.events import EventQueue
 from runtime.features.live.answer import Answer
 from runtime.features.live.settings import CallSettings
 from runtime.features.transcribe.transcriber import Transcriber, transcription_prompt
+from runtime.inputs.cancellation import Cancellation
 from runtime.inputs.tokenizer import Tokenizer
 from runtime.options import Options
 from runtime.types import CallEvent, Failed, TurnCommitted, TurnTranscribed
@@ -26,6 +28,7 @@ class Transcripts:
         self._engine, self._tokenizer, self._events = engine, tokenizer, events
         self._worker = ThreadPoolExecutor(1, "omni-transcript")
         self._places = threading.Semaphore(_MOST_WAITING)
+        self._cancellation = Cancellation()
 
     def add(self, turn: TurnCommitted, settings: CallSettings, answer: Answer | None) -> None:
         if self._places.acquire(blocking=False):
@@ -34,6 +37,7 @@ class Transcripts:
             self._events.post(Failed(turn.id, BusyError(f"{_MOST_WAITING} turns are waiting for their transcripts")))
 
     def close(self) -> None:
+        self._cancellation.cancel()
         self._worker.shutdown(wait=False, cancel_futures=True)
 
     def _transcribe(self, turn: TurnCommitted, settings: CallSettings, answer: Answer | None) -> None:
@@ -41,16 +45,13 @@ class Transcripts:
             answer.opened.wait()
         prompt = transcription_prompt(settings.language, None, None)
         options = Options(cache_salt=settings.options.given.get("cache_salt"))
-        job = Transcriber(self._engine, self._tokenizer, prompt, options, settings.inputs)
+        inputs = replace(settings.inputs, cancellation=self._cancellation)
+        job = Transcriber(self._engine, self._tokenizer, prompt, options, inputs)
         try:
-            self._check_open()
-            transcript = job.run(turn.samples, _SEGMENT_SECONDS, progress=False, on_segment=self._check_open)
+            with (settings.inputs.cancellation or Cancellation()).calling(self._cancellation.cancel):
+                transcript = job.run(turn.samples, _SEGMENT_SECONDS, progress=False, on_segment=None)
             self._events.post(TurnTranscribed(turn.id, transcript))
         except Exception as error:  # noqa: BLE001 (the reader gets it)
             self._events.post(Failed(turn.id, error))
         finally:
             self._places.release()
-
-    def _check_open(self, *_: object) -> None:
-        if self._events.closed:
-            raise CancelledError

@@ -14,11 +14,12 @@ from tqdm.auto import tqdm
 from runtime._core import Priority
 from runtime.engine.engine import Engine
 from runtime.errors import InputError
-from runtime.features.batch import closed_by, submit_in_turn
 from runtime.features.events import Events
+from runtime.features.exiting import cancelled_at_exit
 from runtime.features.output_processor import OutputProcessor, PreparedRequest
 from runtime.features.transcribe.splitter import Clip, Splitter
 from runtime.features.voice_activity import SAMPLE_RATE
+from runtime.features.waiting import closed_by, submit_in_turn
 from runtime.inputs.cache import MediaCache
 from runtime.inputs.cancellation import Cancellation, watching
 from runtime.inputs.messages import naming
@@ -101,7 +102,7 @@ class Transcriber:
         between(1.0, 600.0).check("max_segment_seconds", max_seconds)
         splitter, segments = Splitter(max_seconds), []
         recording = Recording(audio, SAMPLE_RATE, self._input_options, audio_track)
-        with watching(self._cancellation), naming("audio"), recording:
+        with cancelled_at_exit(self._cancellation), watching(self._cancellation), naming("audio"), recording:
             hidden = None if progress else True  # None shows it on a terminal only
             with tqdm(total=recording.seconds, desc="Transcribing", unit="s", unit_scale=True, disable=hidden) as bar:
                 with closing(self._segments(splitter.split(recording))) as made:

@@ -11,14 +11,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runtime.server.context import serving_request
-from runtime.server.errors import CLIENT_GONE, ApiError, as_api_error
+from runtime.server.errors import CLIENT_GONE, RESTARTING, ApiError, as_api_error, server_stopping
 from runtime.server.metrics import Metrics
 from runtime.server.middleware.limits import ClientGoneError
 from runtime.server.reasons import reason_for
 
 ID_HEADER = "x-request-id"
 _QUIET_ROUTES = ("/health", "/metrics")
-_RESTARTING = 1012  # a WebSocket's closing code
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class AccessLogMiddleware:
                     reply.status = CLIENT_GONE  # that is how Ray tells of it
                     raise
                 context.cancellation.cancel()  # now, as the client may never take the error
-                await reply.fail(ApiError(503, "the server stopped before the reply was whole", "server_stopping"))
+                await reply.fail(server_stopping("the server stopped before the reply was whole"))
             except Exception as error:  # noqa: BLE001 (logged, and the client is told)
                 told = as_api_error(error)
                 reply.reason = reason_for(error, told)
@@ -112,10 +111,10 @@ class _Reply:
             elif self._streaming_events:
                 ending = b"data: %b\n\ndata: [DONE]\n\n" % to_json(told.body())
                 await self._deliver({"type": "http.response.body", "body": ending})
-            elif self._calling and told.code == "server_stopping":
+            elif self._calling and told.code == server_stopping().code:
                 event = to_json({"type": "error"} | told.body()).decode()
                 await self._deliver({"type": "websocket.send", "text": event})
-                await self._deliver({"type": "websocket.close", "code": _RESTARTING, "reason": str(told)})
+                await self._deliver({"type": "websocket.close", "code": RESTARTING, "reason": str(told)})
         except OSError:
             pass  # the client has gone too
         finally:

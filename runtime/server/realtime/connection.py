@@ -12,7 +12,7 @@ from starlette.websockets import WebSocket
 
 import runtime
 from runtime import Call, CallEvent, EngineError
-from runtime.server.errors import ApiError, as_api_error, invalid
+from runtime.server.errors import RESTARTING, ApiError, as_api_error, invalid, server_stopping
 from runtime.server.json_sse import Json, read_json, token_usage
 from runtime.server.realtime import audio_codec
 from runtime.server.realtime import client_events as client
@@ -25,7 +25,7 @@ from runtime.server.service import Service
 T = TypeVar("T")
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
-_INTERNAL_ERROR, _RESTARTING = 1011, 1012  # a WebSocket's closing codes
+_INTERNAL_ERROR = 1011  # a WebSocket's closing code
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class Connection:
         while self._response:
             self._drained.clear()
             await self._drained.wait()
-        await self._outbox.close(_RESTARTING, "the server is stopping")
+        await self._outbox.close(RESTARTING, str(server_stopping()))
 
     def _send_error(self, error: Exception, event_id: object = None) -> None:
         about = {"event_id": event_id if isinstance(event_id, str) else None}
@@ -175,7 +175,7 @@ class Connection:
         if self._call.replying:
             raise ApiError(400, "a response is in progress", "conversation_already_has_active_response")
         if self._service.stopping.is_set():
-            raise ApiError(503, "the server is stopping", "server_stopping")
+            raise server_stopping()
         asked, name = event.response, new_id("item")
         session = self._session.changed(asked.changes())
         options = session.settings(self._service)

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response, WebSocket
 from pydantic import Field
 
 from runtime import BusyError
-from runtime.server.errors import ApiError
+from runtime.server.errors import ApiError, server_stopping
 from runtime.server.json_sse import Fields, Json, json_response, read_body
 from runtime.server.middleware.auth import grant_of
 from runtime.server.realtime.connection import Connection
@@ -41,7 +41,7 @@ class SecretRequest(Fields):
 
 def _check_room(service: Service) -> None:
     if service.stopping.is_set():
-        raise ApiError(503, "the server is stopping", "server_stopping")
+        raise server_stopping()
     if service.calls >= service.settings.max_calls:
         raise BusyError(f"the server has its limit of {service.calls:,} calls; try again later")
 
