@@ -31,9 +31,7 @@ def _instance(kind: type) -> Rule:
 
 _ABOVE_ZERO = Rule(f"a number above 0 and below {_HUGE:g}", lambda n: is_number(n) and 0 < n < _HUGE)
 _FRAME_SAMPLING = Rule("'qwen' or 'vllm'", lambda value: value in ("qwen", "vllm"))
-_Switch = Annotated[
-    bool | None, SWITCH._replace(accepts=lambda value: value in (True, False))
-]  # 0 and 1 too
+_Switch = Annotated[bool | None, SWITCH._replace(accepts=lambda value: value in (True, False))]  # 0 and 1 too
 _Start = Annotated[float, _from(0)]
 _End = Annotated[float | None, _ABOVE_ZERO]
 _FPS = _from(1e-5)  # a frame a day, or so

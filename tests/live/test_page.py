@@ -79,7 +79,7 @@ def test_every_turn_sees_the_camera_and_a_phone_shows_it_all(server, visit):
     expect(caller.replies.last).to_contain_text("cut short")
     [stopped] = caller.events("input_audio_buffer.speech_stopped")
     waited = re.search(r"First audio (\d+) ms after your last word", caller.replies.last.inner_text())
-    assert int(waited[1]) >= stopped["audio_end_ms"] - stopped["last_word_ms"] == 96
+    assert int(waited[1]) >= stopped["audio_end_ms"] - stopped["last_word_ms"] == 64
 
     for part in (caller.replies.last, caller.message, *map(caller.page.locator, ("#call", "#interrupt", "#preview"))):
         expect(part).to_be_in_viewport(ratio=1)

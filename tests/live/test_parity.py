@@ -93,7 +93,7 @@ def test_a_pause_and_more_speech_leave_one_turn_and_no_trace(omni):
         events = until(call)
     assert [type(event) for event in events[:4]] == [SpeechStarted, SpeechStopped, TurnCommitted, ReplyStarted]
     start, end = (only(events, kind).seconds for kind in (SpeechStarted, SpeechStopped))
-    assert (start, end) == (pytest.approx(0.7, abs=0.033), pytest.approx(3.55 + 0.096, abs=0.033))
+    assert (start, end) == (pytest.approx(0.7, abs=0.033), pytest.approx(3.55 + 0.064, abs=0.033))
     heard = only(events, TurnCommitted).samples
     np.testing.assert_array_equal(heard, sound[round(start * RATE) : round(end * RATE)])
     assert_as_chat(events[-1], omni.chat([spoken(heard)], **SHORT))

@@ -13,8 +13,9 @@ from transformers import WhisperFeatureExtractor
 
 from bench.support import speech
 from bench.support.waiting import eventually
-from runtime import InputError, ReplyStarted, SpeechStarted, SpeechStopped
+from runtime import InputError, ReplyStarted, SpeechStopped
 from runtime.features.live import turn_model
+from runtime.features.voice_activity import WINDOW
 from tests.live.calling import RATE, SHORT, only, quiet, say, until, voice
 
 LAST_WORD = 7.44  # into the sentence, where its last vowel has died away
@@ -40,9 +41,10 @@ class Judge:
     """Stands in for the model, and answers when it is told what to say."""
 
     def __init__(self):
-        self.verdicts, self.threads = queue.SimpleQueue(), []
+        self.verdicts, self.threads, self.heard = queue.SimpleQueue(), [], []
 
-    def finished(self, _):
+    def finished(self, pieces):
+        self.heard.append(np.concatenate(pieces))
         self.threads.append(threading.current_thread())
         return self.verdicts.get(timeout=60)
 
@@ -86,7 +88,7 @@ def test_silero_and_the_model_take_a_sentence_with_pauses_for_one_turn(omni, mod
             call.push_audio(samples[pushed : (pushed := pushed + rate // 50)])
             eventually(lambda: not call._asking)
     assert len(stopped) == 1
-    assert 0 < pushed / rate - lead - LAST_WORD < 0.25
+    assert 0 < pushed / rate - lead - LAST_WORD < 0.23
     assert stopped[0].last_word - lead == pytest.approx(LAST_WORD, abs=0.13)
 
 
@@ -113,10 +115,11 @@ def test_an_unfinished_turn_waits_for_the_limit(omni, judge, settings, verdict, 
     with omni.live(**settings, **SHORT) as call:
         call.push_audio(np.concatenate((voice(1), quiet(0.2))))
         judge.answer(verdict)
+        judge.answer(verdict)
         say(call, quiet(limit - 0.25))
         assert not stops(call)
         call.push_audio(quiet(0.15))
-        assert len(stops(call)) == len(judge.threads) == 1
+        assert (len(stops(call)), len(judge.threads)) == (1, 2)
 
 
 def test_a_late_verdict_does_not_end_a_later_pause(omni, judge):
@@ -129,13 +132,40 @@ def test_a_late_verdict_does_not_end_a_later_pause(omni, judge):
         assert only(until(call), SpeechStopped).last_word == pytest.approx(2.2, abs=0.04)
 
 
-def test_a_first_word_is_judged_only_after_a_longer_pause(omni, judge):
+@pytest.mark.parametrize(
+    ("verdicts", "ends"), [([0.8], True), ([0.2], False), ([0.7, 0.4], False), ([0.3, 0.6], True)], ids=str
+)
+def test_only_a_doubtful_verdict_is_asked_again_and_no_verdict_ends_the_shortest_pause(omni, judge, verdicts, ends):
+    windows = np.split(np.concatenate((voice(1.024), quiet(0.064), voice(0.032) / 100)), [34 * WINDOW])
+    with omni.live(**SHORT) as call:
+        call.push_audio(windows[0])
+        assert call._replies.draft
+        judge.answer(verdicts[0])
+        assert (stops(call), call._asking) == ([], False)
+        call.push_audio(windows[1])
+        for verdict in verdicts[1:]:
+            judge.answer(verdict)
+        assert (bool(stops(call)), call._asking) == (ends, False)
+    for count, heard in enumerate(judge.heard, start=1):
+        np.testing.assert_array_equal(heard, np.concatenate(windows[:count]))
+
+
+def test_speech_that_resumes_outlasts_a_verdict(omni, judge):
+    with omni.live(**SHORT) as call:
+        call.push_audio(np.concatenate((voice(1.024), quiet(0.064))))
+        judge.answer(0.99)
+        call.push_audio(np.concatenate((voice(0.5), quiet(0.3))))
+        judge.answer(0.01)
+        assert not stops(call)
+
+
+def test_a_first_word_ends_a_turn_only_after_a_longer_pause(omni, judge):
     with omni.live(**SHORT) as call:
         call.push_audio(np.concatenate((voice(0.4), quiet(0.3))))
-        assert not call._asking
+        judge.answer(0.6)
+        assert not stops(call)
         call.push_audio(quiet(0.1))
-        judge.answer(0.9)
-        assert only(until(call), SpeechStarted)
+        assert stops(call)
 
 
 def test_a_given_silence_is_a_timer(omni, judge):

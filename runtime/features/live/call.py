@@ -24,7 +24,7 @@ from runtime.features.live.settings import CallSettings
 from runtime.features.live.speculative_prefill import SpeculativePrefill
 from runtime.features.live.transcripts import Transcripts
 from runtime.features.live.turn import Turn
-from runtime.features.live.turn_detector import Mark, TurnDetector
+from runtime.features.live.turn_detector import Mark, Pause, TurnDetector
 from runtime.features.voice_activity import SAMPLE_RATE
 from runtime.inputs import audio
 from runtime.inputs.media import as_array
@@ -55,7 +55,6 @@ class Call:
         self._transcripts = Transcripts(engine, tokenizer, self.events)
         self._turn: Turn | None = None
         self._turn_model: turn_model.TurnModel | None = None
-        self._asked_about: int | None = None  # the position of the last pause that the turn model was given
         self._asking = False
         self._idle_since = 0  # a position in the audio
         self.update(**settings)
@@ -154,7 +153,7 @@ class Call:
                 raise InputError("this call only transcribes, and gives no replies")
             if self.replying:
                 raise InputError("a reply is in progress: wait for its end, or interrupt it")
-            if self._turn and self._turn_detector.paused:  # that draft answers a turn which is not in the history
+            if self._turn and self._turn_detector.pause:  # that draft answers a turn which is not in the history
                 self._replies.drop_draft()
             aside = None if history is None else self._conversation.aside(entries)
             self._replies.start(settings, name, aside, remember)
@@ -260,23 +259,23 @@ class Call:
         self._turn_detector.reset()
 
     def _ask_turn_model(self) -> None:
-        """Once for each pause, and about one pause at a time."""
-        turn, model, pause = self._turn, self._turn_model, self._turn_detector.position
-        if turn and model and self._turn_detector.may_have_ended and pause != self._asked_about and not self._asking:
+        """One question at a time."""
+        turn, model, more = self._turn, self._turn_model, self._turn_detector.question()
+        if turn and model and more is not None and not self._asking:
             self._asking = True
-            self._asked_about = pause
-            question = model, turn.mel.pieces.copy(), pause
+            question = model, turn.mel.pieces + more, self._turn_detector.pause
             threading.Thread(target=self._await_verdict, args=question, name="omni-turn", daemon=True).start()
 
     @delaying_exit()
-    def _await_verdict(self, model: turn_model.TurnModel, pieces: list[audio.Samples], pause: int) -> None:
+    def _await_verdict(self, model: turn_model.TurnModel, pieces: list[audio.Samples], pause: Pause) -> None:
         finished = model.finished(pieces)
         with suppress(EngineError), self._open():
             self._asking = False
-            still_paused = self._turn_detector.paused and self._turn_detector.position == pause
-            if still_paused and self._turn_model and finished > self.settings.finished_above:
-                self._turn_detector.end_turn()
-                self._on_detected(Mark.ENDED)
+            if self._turn_model:  # the settings may have changed; a pause that is over is no longer looked at
+                pause.is_ending = self.settings.chosen_eagerness.is_ending(finished, hasty=pause.is_hasty)
+                pause.is_hasty = False
+                for mark in self._turn_detector.end_if_due():
+                    self._on_detected(mark)
             self._ask_turn_model()
 
     def _check_idle(self) -> None:
@@ -304,7 +303,7 @@ class Call:
         if turn is None or replies.draft or self.settings.transcribe_only:
             return
         with suppress(*REFUSALS):  # the reply will meet the same refusal, and report it
-            if self._turn_detector.paused and not replies.active:
+            if self._turn_detector.pause and not replies.active:
                 began = time.monotonic()
                 self._speculative_prefill.stop_prefill()
                 replies.prepare(self.settings, turn.whole(), began)

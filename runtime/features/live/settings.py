@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from runtime.errors import InputError
-from runtime.features.live.turn_model import EAGERNESS
+from runtime.features.live.turn_model import EAGERNESS, Eagerness
 from runtime.features.transcribe.transcriber import transcription_prompt
 from runtime.inputs.audio import check_rate
 from runtime.inputs.options import InputOptions
@@ -56,14 +56,14 @@ class CallSettings:
         return self.detect_turns and (self.eagerness is not None or self.silence_seconds is None)
 
     @property
-    def finished_above(self) -> float:
-        return EAGERNESS[self.eagerness or "medium"].threshold
+    def chosen_eagerness(self) -> Eagerness:
+        return EAGERNESS[self.eagerness or "medium"]
 
     def silence_limit(self, *, with_turn_model: bool) -> float:
         """The seconds of silence that always end a turn."""
         if self.silence_seconds is not None:
             return self.silence_seconds
-        return EAGERNESS[self.eagerness or "medium"].limit if with_turn_model else TIMER_SECONDS
+        return self.chosen_eagerness.limit if with_turn_model else TIMER_SECONDS
 
     def changed(self, given: Mapping[str, Any]) -> CallSettings:
         check_names(given, CallOptions)

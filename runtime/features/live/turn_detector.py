@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,10 +15,11 @@ from runtime.features.voice_activity import SAMPLE_RATE, WINDOW, VoiceDetector
 from runtime.inputs.audio import Resampler, Samples
 
 _START_WINDOWS = 3  # so that a click interrupts nothing
-_PAUSE_WINDOWS = 3
+_PAUSE_WINDOWS = 2  # work on a reply and a verdict begins here
+_ENDING_WINDOWS = 3  # no shorter pause ends a turn on a verdict
 # The turn model has little to go on in a first word or two, and takes the gap after one for an ending.
 _BRIEF_SAMPLES = round(0.8 * SAMPLE_RATE)
-_BRIEF_PAUSE_WINDOWS = 11
+_BRIEF_ENDING_WINDOWS = 11
 _HYSTERESIS = 0.7  # speech that has begun goes on down to this share of the threshold
 
 
@@ -27,6 +29,15 @@ class Mark(enum.Enum):
     STARTED = enum.auto()
     RESUMED = enum.auto()
     ENDED = enum.auto()
+
+
+@dataclass(eq=False)
+class Pause:
+    """A silence in a turn, and what the turn model has made of it."""
+
+    least_windows: int  # before a verdict may end the turn
+    is_hasty: bool  # the next verdict is on its first windows alone, and so counts only if it is a clear one
+    is_ending: bool | None = None
 
 
 class TurnDetector:
@@ -49,20 +60,29 @@ class TurnDetector:
     def heard(self) -> int:
         return self.position + len(self._held)
 
-    @property
-    def may_have_ended(self) -> bool:
-        """Whether this is a pause that the turn model should judge."""
-        brief = self.last_voiced - self._first_voiced < _BRIEF_SAMPLES
-        return self.paused and (not brief or self._run >= _BRIEF_PAUSE_WINDOWS)
+    def question(self) -> list[Samples] | None:
+        """If a verdict is due, what the turn model should hear after the turn's own audio."""
+        if self.pause is None or self.pause.is_ending is not None:
+            return None
+        if self.pause.is_hasty:
+            return []
+        return [self._held[:WINDOW].copy()] if self._run >= _ENDING_WINDOWS else None
+
+    def end_if_due(self) -> Iterator[Mark]:
+        needed = max(1, math.ceil(self.silence_limit * SAMPLE_RATE / WINDOW))
+        if self.pause and self.pause.is_ending:
+            needed = min(needed, self.pause.least_windows)
+        if self._speaking and self._run >= needed:
+            self._await_speech()
+            yield Mark.ENDED
 
     def reset(self) -> None:
         """Pass over all that is held back, and wait for new speech."""
         self.position += len(self._resampler.flush())
         self._give(len(self._held))
         self._voice = VoiceDetector()
-        self._speaking = self.paused = False
         self._judged = 0
-        self._run = 0  # windows in a row of speech between turns, or of silence in one
+        self._await_speech()
 
     def change_input(self, settings: CallSettings) -> None:
         """Turns that the caller ends are resampled exactly as `chat` would. Finding their ends cannot wait for that."""
@@ -70,15 +90,10 @@ class TurnDetector:
         kind = LowDelayResampler if settings.detect_turns and settings.sample_rate != SAMPLE_RATE else Resampler
         self._resampler = kind(settings.sample_rate, SAMPLE_RATE)
 
-    def end_turn(self) -> None:
-        """The pause so far is taken for the turn's end."""
-        self._speaking = self.paused = False
-        self._run = 0
-
     def rest(self) -> Samples:
         """What is held back of a turn that ends now."""
         self._held = np.concatenate((self._held, self._resampler.flush()))
-        return self._give(0 if self.paused else len(self._held))
+        return self._give(0 if self.pause else len(self._held))
 
     def push(self, samples: Samples, settings: CallSettings) -> Iterator[Samples | Mark]:
         samples = self._resampler.push(samples)
@@ -89,6 +104,11 @@ class TurnDetector:
         for chance in self._voice.push(samples):
             self._judged += WINDOW
             yield from (self._in_turn if self._speaking else self._between_turns)(chance, settings)
+
+    def _await_speech(self) -> None:
+        self.pause: Pause | None = None
+        self._speaking = False
+        self._run = 0  # windows in a row of speech between turns, or of silence in one
 
     def _between_turns(self, chance: float, settings: CallSettings) -> Iterator[Samples | Mark]:
         self._run = self._run + 1 if chance >= settings.speech_threshold else 0
@@ -106,15 +126,15 @@ class TurnDetector:
         self._run = 0 if voiced else self._run + 1
         if voiced:
             self.last_voiced = self.position + self._judged
-        if voiced and self.paused:
-            self.paused = False
+        if voiced and self.pause:
+            self.pause = None
             yield Mark.RESUMED
-        if not self.paused:
+        if not self.pause:
             yield self._give(self._judged)
-            self.paused = self._run >= _PAUSE_WINDOWS
-        if self._run >= max(1, math.ceil(self.silence_limit * SAMPLE_RATE / WINDOW)):
-            self.end_turn()
-            yield Mark.ENDED
+            if self._run >= _PAUSE_WINDOWS:
+                is_brief = self.last_voiced - self._first_voiced < _BRIEF_SAMPLES
+                self.pause = Pause(_BRIEF_ENDING_WINDOWS if is_brief else _ENDING_WINDOWS, is_hasty=not is_brief)
+        yield from self.end_if_due()
 
     def _give(self, count: int) -> Samples:
         given, self._held = self._held[:count], self._held[count:]

@@ -32,6 +32,12 @@ class Eagerness(NamedTuple):
     threshold: float  # of the model's probability that the speaker has finished
     limit: float  # seconds of silence that end the turn whatever the model says
 
+    def is_ending(self, finished: float, *, hasty: bool) -> bool | None:
+        """None for a hasty verdict that is nearer to the threshold than to either certainty."""
+        if hasty and self.threshold / 2 < finished < (self.threshold + 1) / 2:
+            return None
+        return finished > self.threshold
+
 
 EAGERNESS = {"low": Eagerness(0.8, 4.0), "medium": Eagerness(0.5, 2.0), "high": Eagerness(0.3, 1.2)}
 
