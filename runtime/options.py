@@ -65,6 +65,7 @@ class Options:
             chosen.get("tools"),
             chosen.get("tool_choice"),
             several_calls=chosen.get("parallel_tool_calls", True),
+            cache_salt=chosen.get("cache_salt"),
         )
         if self.constraint and chosen.get("ignore_eos"):
             raise InputError(f"ignore_eos cannot go with {self.constraint.keyword}, whose JSON ends the reply")

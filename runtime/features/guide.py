@@ -35,7 +35,7 @@ class Guide:
         grammars = tokenizer.grammars
         tags = grammars.terminal(CALL), grammars.terminal(CALL_END)
         grammar = constraint.grammar(*tags, spoken=spoken, reasons=may_open or self._opened)
-        self._matcher = grammars.matcher(grammar, config.vocab, config.tokens.im_end)
+        self._matcher = grammars.matcher(grammar, constraint.cache_salt, config.vocab, config.tokens.im_end)
         mask = self._mask()
         if not constraint.forced:
             self.first = self._free_until(CALL)

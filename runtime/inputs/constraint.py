@@ -22,7 +22,8 @@ _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 # One line, spaced as in the chat template. Any freedom here lets a model write whitespace until its tokens run out.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
-_problems: LruCache[str, str] = LruCache(max_entries=1024, max_size=16 << 20)  # by rule; "" if it has none
+# By cache salt and rule; "" if it has none.
+_problems = LruCache[tuple[str | None, str], str](max_entries=1024, max_size=16 << 20)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Constraint:
     calls: tuple[tuple[str, str], ...]  # each tool's name, and the rule for its arguments
     must_call: bool
     several_calls: bool
+    cache_salt: str | None  # compiling is slow enough to tell who has sent the same schema
 
     @property
     def forced(self) -> bool:
@@ -64,7 +66,12 @@ class Constraint:
 
 
 def constraint_of(
-    response_format: object, tools: Tools | None, tool_choice: object, *, several_calls: bool
+    response_format: object,
+    tools: Tools | None,
+    tool_choice: object,
+    *,
+    several_calls: bool,
+    cache_salt: str | None = None,
 ) -> Constraint | None:
     """None if the options ask for nothing. Raises InputError, which names the option, for what cannot be honoured."""
     functions = [tool.get("function", tool) for tool in check_tools(tools) or ()]
@@ -74,11 +81,11 @@ def constraint_of(
     limits_calls = bool(chosen) and (not several_calls or any(function.get("strict") for function in chosen.values()))
     if schema is None and not must_call and not limits_calls:
         return None
-    reader = _SchemaReader()
+    reader = _SchemaReader(cache_salt)
     answer = None if schema is None else reader.rule("response_format", schema)
     calls = tuple((function["name"], reader.arguments(place, function)) for place, function in chosen.items())
     named = isinstance(tool_choice, Mapping)
-    return Constraint(None if must_call else answer, calls, must_call, several_calls and not named)
+    return Constraint(None if must_call else answer, calls, must_call, several_calls and not named, cache_salt)
 
 
 def _chosen(functions: list[Any], tool_choice: object) -> dict[str, Any]:
@@ -120,12 +127,13 @@ def _answer_schema(response_format: object) -> object:
 class _SchemaReader:
     """Turns one request's JSON schemas into rules of a grammar. The limits are applied before anything is compiled."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache_salt: str | None) -> None:
+        self._cache_salt = cache_salt
         self._characters = self._values = 0
 
     def rule(self, name: str, schema: object) -> str:
         rule = self._written(name, schema)
-        if problem := _problem(rule):
+        if problem := _problem(rule, self._cache_salt):
             raise InputError(f"{name} has a schema that cannot be honoured: {problem}")
         return rule
 
@@ -139,7 +147,7 @@ class _SchemaReader:
         if function.get("strict"):
             return self.rule(name, schema)
         rule = self._written(name, schema)
-        return self._written(name, _ANY_OBJECT) if _problem(rule) else rule
+        return self._written(name, _ANY_OBJECT) if _problem(rule, self._cache_salt) else rule
 
     def _written(self, name: str, schema: object) -> str:
         if not isinstance(schema, Mapping):
@@ -171,12 +179,12 @@ class _SchemaReader:
             raise InputError(f"{name} has a schema whose $refs are more than {MAX_REFERENCE_DEPTH} deep together")
 
 
-def _problem(rule: str) -> str:
-    if (problem := _problems.get(rule)) is None:
+def _problem(rule: str, cache_salt: str | None) -> str:
+    if (problem := _problems.get((cache_salt, rule))) is None:
         from llguidance import LLMatcher
 
         problem = summary(LLMatcher.validate_grammar(f"start: {rule}"))
-        _problems.put(rule, problem, len(rule))
+        _problems.put((cache_salt, rule), problem, len(rule))
     return problem
 
 

@@ -24,22 +24,22 @@ class Grammars:
         self._encode_text, self._pieces, self._markup = encode_text, pieces, markup
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
-        self._matchers: LruCache[str, LLMatcher] = LruCache(max_entries=64, max_size=1 << 20)
+        self._matchers: LruCache[tuple[str | None, str], LLMatcher] = LruCache(max_entries=64, max_size=1 << 20)
 
     def terminal(self, tag: str) -> str:
         """A tag such as <tool_call> in Lark: its token, or its text where it has none."""
         return f"<[{self._markup[tag][0]}]>" if tag in self._markup else json.dumps(tag)
 
-    def matcher(self, grammar: str, vocab: int, end_token: int) -> LLMatcher:
+    def matcher(self, grammar: str, cache_salt: str | None, vocab: int, end_token: int) -> LLMatcher:
         """A new one, at the grammar's start. The last two arguments are the model's, and never change."""
         from llguidance import LLMatcher, LLParserLimits
 
-        if (compiled := self._matchers.get(grammar)) is None:
+        if (compiled := self._matchers.get((cache_salt, grammar))) is None:
             with self._lock:
                 self._vocabulary = self._vocabulary or self._compile_vocabulary(vocab, end_token)
             compiled = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
             compiled.compute_bitmask()  # its copies inherit what this has worked out
-            self._matchers.put(grammar, compiled, len(grammar))
+            self._matchers.put((cache_salt, grammar), compiled, len(grammar))
         return compiled.deep_copy()
 
     def _compile_vocabulary(self, vocab: int, end_token: int) -> LLTokenizer:

@@ -7,7 +7,9 @@ import socket
 import threading
 import tracemalloc
 from contextlib import ExitStack
+from unittest import mock
 
+import llguidance
 import numpy as np
 import psutil
 import pytest
@@ -121,6 +123,17 @@ def test_salts_share_no_decoded_media(omni, monkeypatch, kind, file, owner, deco
     for salt in ("a", "b", "a", "b"):
         omni.chat(user({"type": kind, kind: file}), cache_salt=salt, max_tokens=1, voice=None)
     assert salts == ["a", "b"]
+
+
+def test_salts_share_no_compiled_schema(omni, monkeypatch):
+    spy = mock.Mock(wraps=llguidance.LLMatcher)
+    monkeypatch.setattr(llguidance, "LLMatcher", spy)
+    wanted = {"type": "json_schema", "json_schema": {"name": "pin", "schema": {"const": 4821}}}
+    counts = []
+    for salt in ("a", "b", "a", "b"):
+        omni.chat("Hi", response_format=wanted, cache_salt=salt, max_tokens=1)
+        counts.append((spy.validate_grammar.call_count, spy.call_count))
+    assert counts == [(1, 1), (2, 2), (2, 2), (2, 2)]
 
 
 def is_idle(server):
