@@ -68,6 +68,10 @@ def _huge_video() -> Heavy:
     return asking(part("video", clip, min_pixels=4e10))
 
 
+def _large_webp() -> Heavy:
+    return asking(part("image", media.picture_file(Image.new("RGB", (8000, 6000)), "WEBP", method=0), max_pixels=1024))
+
+
 def _messages(message: object, count: int, copies: int = 1) -> Heavy:
     return Heavy(CHAT, "application/json", json.dumps({"messages": [message] * count}).encode(), copies)
 
@@ -76,6 +80,7 @@ REQUESTS: dict[str, Callable[[], Heavy]] = {
     "1000-pictures": lambda: asking(*pictures(1000, 4000), copies=4),
     "100-pictures": lambda: asking(*pictures(100, 4000), copies=4),
     "huge-picture": lambda: asking(*pictures(1, 12_247), copies=4),
+    "large-webp": _large_webp,
     "silence": lambda: transcribing(silence(5.99)),
     "huge-video": _huge_video,
     "120-MB-text": lambda: asking("a " * 60_000_000),

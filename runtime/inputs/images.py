@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from runtime.errors import InputError
+from runtime.inputs import decoder_process
 from runtime.inputs.cache import content_key
 from runtime.inputs.cancellation import check_cancelled
 from runtime.inputs.colour import Coding, flattened
@@ -30,6 +31,9 @@ _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis",
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
 _WHOLE_PIXELS = 1 << 21  # a larger picture is read in bands
 _BAND_PIXELS = 1 << 17  # Pillow holds the GIL for a band at a time
+_SEARCH_BYTES = 1 << 18
+# Pillow decodes these formats with the GIL held. So many pixels take less time than starting a process does.
+_MOST_WITH_THE_GIL = {"WEBP": 1 << 21, "JPEG2000": 1 << 19}
 # Where these formats state their primaries and transfer, which Pillow does not read.
 _CODE_POINTS = {
     "PNG": re.compile(rb"\0\0\0\x04cICP(.)(.)", re.DOTALL),
@@ -59,7 +63,7 @@ class ImageFile:
             # A resize goes along the rows first, so a band at a time gives the same pixels with no full-size copy.
             narrowed = np.empty((self.size[0], size[1], 3), np.uint8)
             top = 0
-            for band in _bands(_open(self._source) if isinstance(self._source, bytes) else self._source):
+            for band in _bands(_loaded(self._source) if isinstance(self._source, bytes) else self._source):
                 check_cancelled()
                 if len(band) == self.size[0]:
                     return np.ascontiguousarray(resize(band, size).numpy())
@@ -124,17 +128,30 @@ def identify(file: BinaryIO) -> Image.Image:
 
 
 def _open(data: bytes) -> Image.Image:
-    image = identify(io.BytesIO(data))
+    image = identify(io.BufferedReader(io.BytesIO(data)))  # Pillow would copy all of a bare BytesIO to measure it
     if image.format in _CODE_POINTS and (found := _CODE_POINTS[image.format].search(data, 0, 4096)):
         image.info["nclx_profile"] = {"color_primaries": ord(found[1]), "transfer_characteristics": ord(found[2])}
     return image
+
+
+def _loaded(data: bytes) -> Image.Image:
+    image = _open(data)
+    if math.prod(image.size) > _MOST_WITH_THE_GIL.get(str(image.format), math.inf):
+        return decoder_process.decoded(data, image, check_cancelled)
+    return image
+
+
+def _holds(data: bytes, mark: bytes) -> bool:
+    """`mark in data`, which would hold the GIL for a whole file."""
+    starts = range(0, len(data), _SEARCH_BYTES)
+    return any(data.find(mark, start, start + _SEARCH_BYTES + len(mark)) >= 0 for start in starts)
 
 
 def _lies_on_its_side(image: Image.Image, source: object) -> bool:
     if image.format == "TIFF":  # Pillow reports its upright size
         return False
     # PNG's own getexif decodes the pixels, in case the tag comes after them.
-    untagged = image.format == "PNG" and isinstance(source, bytes) and b"eXIf" not in source
+    untagged = image.format == "PNG" and isinstance(source, bytes) and not _holds(source, b"eXIf")
     exif = Image.Image.getexif(image) if untagged else image.getexif()
     return exif.get(ExifTags.Base.Orientation) in _QUARTER_TURNS
 
@@ -151,13 +168,16 @@ def _bands(image: Image.Image | Pixels) -> Iterator[Pixels]:
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip deep grey to 255, not scale it
-        deep = np.asarray(image)
+        deep = np.concatenate([np.asarray(band) for band in _strips(image)])
         yield from _bands(from_array(deep.astype(np.uint16) if image.mode == "I" and deep.max() > 255 else deep, 0))
         return
+    yield from (np.array(flattened(band, profile, coding)) for band in _strips(image))
+
+
+def _strips(image: Image.Image) -> Iterator[Image.Image]:
     rows = image.height if math.prod(image.size) <= _WHOLE_PIXELS else math.ceil(_BAND_PIXELS / image.width)
     for top in range(0, image.height, rows):
-        band = image if rows >= image.height else image.crop((0, top, image.width, min(top + rows, image.height)))
-        yield np.array(flattened(band, profile, coding))
+        yield image if rows >= image.height else image.crop((0, top, image.width, min(top + rows, image.height)))
 
 
 def _coding(image: Image.Image) -> Coding:

@@ -3,12 +3,15 @@ import struct
 import zlib
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 
 from bench.support import media
-from runtime.errors import InputError
+from runtime.errors import InputError, RequestCancelledError
+from runtime.inputs import images
+from runtime.inputs.cancellation import Cancellation, watching
 from runtime.inputs.options import Limits
 from tests.inputs.asking import ask, count, decoded, part
 
@@ -28,6 +31,12 @@ STORED = {
 }
 
 
+def tagged(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return exif
+
+
 def shown(source, **options):
     (frame,) = decoded("image", source, **options)
     return frame
@@ -36,10 +45,8 @@ def shown(source, **options):
 @pytest.mark.parametrize("orientation", STORED)
 @pytest.mark.parametrize(("container", "bound"), [("JPEG", 4), ("PNG", 0), ("TIFF", 0), ("WEBP", 0)])
 def test_exif_orientation_is_undone(orientation, container, bound):
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = orientation
     best = {"JPEG": {"quality": 100, "subsampling": 0}, "WEBP": {"lossless": True}}.get(container, {})
-    data = media.picture_file(STORED[orientation], container, exif=exif, **best)
+    data = media.picture_file(STORED[orientation], container, exif=tagged(orientation), **best)
     for source in data, Image.open(io.BytesIO(data)):
         assert np.abs(shown(source).astype(int) - SCENE).max() <= bound
 
@@ -117,3 +124,39 @@ def claiming(width, height):
 def test_a_bad_picture_is_named_with_its_cause(source, problem):
     with pytest.raises(InputError, match=rf"^messages\[0\]\.content\[0\]: .*{problem}"):
         count(part("image", source), limits=Limits(pixels=1_000_000))
+
+
+@pytest.mark.parametrize(
+    ("container", "mode", "options"),
+    [
+        ("WEBP", "RGB", {}),
+        ("WEBP", "RGBA", {"lossless": True}),
+        ("WEBP", "RGB", {"exif": tagged(6)}),
+        ("WEBP", "RGB", {"xmp": b'<x tiff:Orientation="8"/>'}),
+        ("WEBP", "RGB", {"icc_profile": ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()}),
+        ("WEBP", "RGB", {"save_all": True, "append_images": [Image.new("RGB", (96, 64))]}),
+        *(("JPEG2000", mode, {}) for mode in ("RGB", "RGBA", "L", "LA", "I;16")),
+    ],
+)
+def test_a_picture_from_a_child_process_is_the_same(monkeypatch, container, mode, options):
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 4), np.uint8))
+    picture = Image.fromarray(np.asarray(picture)[..., 0] * np.uint16(257)) if mode == "I;16" else picture.convert(mode)
+    picture.save(file := io.BytesIO(), container, **options)
+    expected = images.ImageFile(file.getvalue(), 10_000).pixels()
+    monkeypatch.setitem(images._MOST_WITH_THE_GIL, container, 0)
+    monkeypatch.setattr(type(Image.open(file)), "load", None)  # so it is not decoded here
+    np.testing.assert_array_equal(images.ImageFile(file.getvalue(), 10_000).pixels(), expected)
+
+
+def test_a_child_process_reports_damage_and_ends_with_its_request():
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (800, 800), np.uint8)).save(
+        file := io.BytesIO(), "JPEG2000"
+    )
+    with pytest.raises(InputError, match=r"damaged or truncated: .*broken data stream"):
+        images.ImageFile(file.getvalue()[:100_000], 10**6).pixels()
+    before = psutil.Process().children()
+    with watching(cancellation := Cancellation()):
+        cancellation.cancel()
+        with pytest.raises(RequestCancelledError):
+            images.ImageFile(file.getvalue(), 10**6).pixels()
+    assert psutil.Process().children() == before
