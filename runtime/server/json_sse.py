@@ -34,7 +34,8 @@ logger = logging.getLogger(__name__)
 class Fields(BaseModel):
     """A JSON object in a request. Unlisted fields are refused by name, and a null is the same as no field."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    # Frozen, or each default that is one of these would be copied for each request.
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, frozen=True)
 
     @model_validator(mode="before")
     @classmethod

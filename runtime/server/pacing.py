@@ -1,8 +1,9 @@
 """Keeps threads that decode and parse out of the way of streams.
 
 A reply's first piece takes the GIL about a hundred times, and each time it queues behind every busy thread. So a thread
-that finds itself competing, for the GIL or for a core, goes on only in its turn. One that does not is left alone, and
-so work still spreads over free cores. A low priority would not do: such a thread loses its core with the GIL held.
+that competes while the event loop has work, for the GIL or for a core, goes on only in its turn, and rests through a
+burst. Any other is left alone, so work still spreads over free cores. A low priority would not do: such a thread loses
+its core with the GIL held.
 """
 
 from __future__ import annotations
@@ -23,10 +24,12 @@ from runtime import Cancellation
 T = TypeVar("T")
 
 _SLICE_SECONDS = 0.002  # of a thread's own CPU time
-_FREE_SLICES = 2  # so that an ordinary question never waits
+_SHORT_SLICES = 3  # an ordinary question takes no more, and so never waits for long work
 _LONG_SLICES = 250  # jobs past this share alike, or a new one would stop the old until it caught up
 _TURN_SECONDS = 0.015  # a holder that is away for longer is in native code, without the GIL
 _CALM_SLICES = 10  # in turn after competing, since streams come in bursts
+_REST_SECONDS, _MOST_RESTS = 0.001, 6  # after each slice
+_AWAKE, _BURST = 0.02, 0.25  # shares of the time for which the event loop runs
 _SLOWDOWN = 1.25
 _SWITCHES = 4  # in a slice; a wait for a download, a decoder or the engine takes fewer
 
@@ -39,23 +42,25 @@ class Turn:
         self._waiting: list[tuple[int, int, threading.Condition]] = []
         self._arrivals = itertools.count()
         self._holder: int | None = None
+        self._held_by_long_work = False
         self._ends = 0.0
 
     def take(self, slices_done: int) -> None:
         """A holder that asks again keeps it, unless another has done less."""
-        woken = threading.Condition(self._lock)
+        woken, is_long = threading.Condition(self._lock), slices_done > _SHORT_SLICES
         with self._lock:
             heapq.heappush(self._waiting, (slices_done, next(self._arrivals), woken))
             self._release()
             while True:
                 if self._waiting[0][-1] is not woken:
                     woken.wait()
-                elif (left := self._ends - time.monotonic()) > 0:
+                elif (left := self._ends - time.monotonic()) > 0 and (is_long or not self._held_by_long_work):
                     woken.wait(left)
                 else:
                     break
             heapq.heappop(self._waiting)
             self._holder, self._ends = threading.get_ident(), time.monotonic() + _TURN_SECONDS
+            self._held_by_long_work = is_long
             self._wake_first()
 
     def give_up(self) -> None:
@@ -75,41 +80,48 @@ class Turn:
 
 
 class Clocks(NamedTuple):
-    """The calling thread's."""
+    """The calling thread's, and the event loop's CPU time."""
 
     wall: float
     cpu: float
     switches: int
+    loop_cpu: float
 
     @classmethod
-    def now(cls) -> Clocks:
+    def now(cls, loop_clock: int) -> Clocks:
         usage = resource.getrusage(resource.RUSAGE_THREAD)
-        return cls(time.monotonic(), time.thread_time(), usage.ru_nvcsw + usage.ru_nivcsw)
+        switches = usage.ru_nvcsw + usage.ru_nivcsw
+        return cls(time.monotonic(), time.thread_time(), switches, time.clock_gettime(loop_clock))
 
     def is_a_slice_ago(self) -> bool:
         """The wall clock is asked first, since that takes no system call."""
         return time.monotonic() - self.wall >= _SLICE_SECONDS and time.thread_time() - self.cpu >= _SLICE_SECONDS
 
+    def loop_share_since(self, earlier: Clocks) -> float:
+        return (self.loop_cpu - earlier.loop_cpu) / (self.wall - earlier.wall)
+
     def competed_since(self, earlier: Clocks) -> bool:
-        """Whether time was lost, and in many small waits."""
+        """Whether time was lost, in many small waits, while the event loop had work."""
         is_slow = self.wall - earlier.wall > _SLOWDOWN * (self.cpu - earlier.cpu)
-        return is_slow and self.switches - earlier.switches > _SWITCHES
+        return is_slow and self.switches - earlier.switches > _SWITCHES and self.loop_share_since(earlier) > _AWAKE
 
 
 class _Job(threading.local):
     """What the calling thread is working on."""
 
     slice_began: Clocks | None = None  # None outside a `PacedExecutor`, as on the event loop
+    loop_clock = 0
     slices_done = 0
     in_turn_until = 0  # a count of slices
 
-    def run(self, job: Callable[[], T], *, background: bool) -> T:
-        if background:  # or many that begin together would all compete before any knew it
-            _TURN.take(_FREE_SLICES)
-        self.slices_done = _FREE_SLICES if background else 0
-        self.in_turn_until = 0
-        self.slice_began = Clocks.now()
+    def run(self, job: Callable[[], T], loop_clock: int, *, background: bool) -> T:
+        self.loop_clock = loop_clock
+        self.slices_done = self.in_turn_until = 0
         try:
+            if background:  # or many that begin together would all compete before any knew it
+                self.slices_done = _SHORT_SLICES + 1
+                _TURN.take(self.slices_done)
+            self.slice_began = Clocks.now(loop_clock)
             return job()
         finally:
             _TURN.give_up()
@@ -118,13 +130,24 @@ class _Job(threading.local):
         if self.slice_began is None or not self.slice_began.is_a_slice_ago():
             return
         self.slices_done += 1
-        if Clocks.now().competed_since(self.slice_began):
+        now = Clocks.now(self.loop_clock)
+        if now.competed_since(self.slice_began):
             self.in_turn_until = self.slices_done + _CALM_SLICES
-        if _FREE_SLICES < self.slices_done < self.in_turn_until:
+            if self.slices_done > _SHORT_SLICES:
+                self._rest(self.slice_began, now)
+        if self.slices_done < self.in_turn_until:
             _TURN.take(min(self.slices_done, _LONG_SLICES))
         else:
             _TURN.give_up()
-        self.slice_began = Clocks.now()
+        self.slice_began = Clocks.now(self.loop_clock)
+
+    def _rest(self, earlier: Clocks, now: Clocks) -> None:
+        """Even one rival more than halves the event loop's speed. A holder of the turn keeps it meanwhile."""
+        for _ in range(_MOST_RESTS):
+            if now.loop_share_since(earlier) < _BURST:
+                return
+            time.sleep(_REST_SECONDS)
+            earlier, now = now, Clocks.now(self.loop_clock)
 
 
 _TURN, _JOB = Turn(), _Job()
@@ -133,7 +156,7 @@ _TURN, _JOB = Turn(), _Job()
 class PacedExecutor(ThreadPoolExecutor):
     """A thread pool whose jobs wait their turn whenever they check a `PacedCancellation`.
 
-    `background` jobs also wait to begin.
+    The event loop's thread submits them. `background` jobs also wait to begin.
     """
 
     def __init__(self, threads: int, name: str, *, background: bool = False) -> None:
@@ -141,7 +164,8 @@ class PacedExecutor(ThreadPoolExecutor):
         self._background = background
 
     def submit(self, job: Callable[..., T], /, *arguments: Any, **named: Any) -> Future[T]:
-        return super().submit(_JOB.run, partial(job, *arguments, **named), background=self._background)
+        loop_clock = time.pthread_getcpuclockid(threading.get_ident())
+        return super().submit(_JOB.run, partial(job, *arguments, **named), loop_clock, background=self._background)
 
 
 class PacedCancellation(Cancellation):

@@ -2,7 +2,9 @@
 
 import itertools
 import threading
+import time
 from concurrent.futures import wait
+from unittest import mock
 
 import pytest
 
@@ -31,12 +33,12 @@ def pool():
     pool.shutdown(wait=False)
 
 
-def script(monkeypatch, *, slowdown, switches):
+def script(monkeypatch, *, slowdown, switches, loop_share=0.1):
     """Each check ends a slice that went like this."""
-    readings = (Clocks(slowdown * n, n, switches * n) for n in itertools.count())
+    readings = (Clocks(slowdown * n, n, switches * n, loop_share * slowdown * n) for n in itertools.count())
     lock = threading.Lock()
 
-    def now():
+    def now(_):
         with lock:
             return next(readings)
 
@@ -50,18 +52,29 @@ def work(steps=STEPS, cancellation=None):
         cancellation.check()
 
 
-@pytest.mark.parametrize(("slowdown", "switches"), [(1, 50), (20, 1)], ids=["at full speed", "after one long wait"])
-def test_work_that_competes_with_nobody_needs_no_turn(turn, pool, monkeypatch, slowdown, switches):
-    script(monkeypatch, slowdown=slowdown, switches=switches)
+@pytest.mark.parametrize(
+    ("slowdown", "switches", "loop_share"),
+    [(1, 50, 0.1), (20, 1, 0.1), (2, 50, 0)],
+    ids=["at full speed", "after one long wait", "with no stream"],
+)
+def test_work_that_is_in_nobodys_way_needs_no_turn(turn, pool, monkeypatch, slowdown, switches, loop_share):
+    script(monkeypatch, slowdown=slowdown, switches=switches, loop_share=loop_share)
     pool.submit(work).result(30)
 
 
-def test_work_that_competes_waits_unless_it_is_short_or_on_the_event_loop(turn, pool, monkeypatch):
+@pytest.mark.parametrize(("loop_share", "steps", "rests"), [(0.1, 5, 0), (0.6, 3, 0), (0.6, 5, 12)])
+def test_long_work_rests_through_a_burst_but_not_for_ever(pool, monkeypatch, loop_share, steps, rests):
+    script(monkeypatch, slowdown=2, switches=50, loop_share=loop_share)
+    monkeypatch.setattr(pacing, "time", spy := mock.Mock(wraps=time))
+    pool.submit(work, steps).result(30)
+    assert spy.sleep.call_count == rests
+
+
+def test_work_that_competes_waits_unless_it_is_on_the_event_loop(turn, pool, monkeypatch):
     script(monkeypatch, slowdown=2, switches=50)
     cancellation = PacedCancellation()
     long = pool.submit(work, cancellation=cancellation)
     eventually(lambda: turn._waiting)
-    pool.submit(work, 2).result(30)
     work()
     assert not long.done()
     cancellation.cancel()
@@ -69,6 +82,18 @@ def test_work_that_competes_waits_unless_it_is_short_or_on_the_event_loop(turn, 
     with pytest.raises(RequestCancelledError):
         long.result(30)
     pool.submit(work).result(30)  # the turn was given up with the error
+
+
+def test_short_work_takes_the_turn_from_long_work_but_not_from_its_like(turn, pool):
+    taken, done = threading.Event(), threading.Event()
+    turn.take(STEPS)
+    pool.submit(lambda: (turn.take(3), taken.set(), done.wait(60)))
+    assert taken.wait(30)
+    second = pool.submit(turn.take, 1)
+    eventually(lambda: turn._waiting)
+    assert not second.done()
+    done.set()
+    second.result(30)
 
 
 def test_background_work_waits_to_begin(turn):
@@ -106,16 +131,21 @@ def test_a_holder_that_waits_for_the_engine_lets_others_go(turn, pool):
 
 def test_a_holder_that_stays_away_loses_the_turn(pool):
     turn = Turn()
-    turn.take(0)
+    turn.take(9)
     pool.submit(turn.take, 9).result(30)
 
 
-def test_the_real_clocks_see_threads_compete_for_the_gil():
-    def spin():
-        began = Clocks.now()
-        while Clocks.now().cpu - began.cpu < 0.1:
-            pass
-        return began.is_a_slice_ago() and Clocks.now().competed_since(began)
+def test_the_real_clocks_see_a_thread_compete_with_the_event_loop():
+    loop_clock = time.pthread_getcpuclockid(threading.get_ident())
 
-    with PacedExecutor(3, "test") as pool:
-        assert all(pool.map(lambda _: spin(), range(3)))
+    def spin():
+        began = Clocks.now(loop_clock)
+        while time.thread_time() - began.cpu < 0.1:
+            pass
+        return began.is_a_slice_ago() and Clocks.now(loop_clock).competed_since(began)
+
+    with PacedExecutor(1, "test") as pool:
+        job = pool.submit(spin)
+        while not job.done():
+            pass
+        assert job.result()
