@@ -1,9 +1,9 @@
 """Keeps threads that decode and parse out of the way of streams.
 
 A reply's first piece takes the GIL about a hundred times, and each time it queues behind every busy thread. So a thread
-that competes while the event loop has work, for the GIL or for a core, goes on only in its turn, and rests through a
-burst. Any other is left alone, so work still spreads over free cores. A low priority would not do: such a thread loses
-its core with the GIL held.
+that finds itself competing, for the GIL or for a core, goes on only in its turn, and rests while the event loop is busy.
+Any other is left alone, so work still spreads over free cores. A low priority would not do: such a thread loses its
+core with the GIL held.
 """
 
 from __future__ import annotations
@@ -28,8 +28,9 @@ _SHORT_SLICES = 3  # an ordinary question takes no more, and so never waits for 
 _LONG_SLICES = 250  # jobs past this share alike, or a new one would stop the old until it caught up
 _TURN_SECONDS = 0.015  # a holder that is away for longer is in native code, without the GIL
 _CALM_SLICES = 10  # in turn after competing, since streams come in bursts
-_REST_SECONDS, _MOST_RESTS = 0.001, 6  # after each slice
-_AWAKE, _BURST = 0.02, 0.25  # shares of the time for which the event loop runs
+# A rest is as long as a slice. Each slice earns half of one, so a steady load does not stop the work.
+_FIRST_RESTS, _RESTS_EARNED, _MOST_RESTS = 5, 0.5, 15
+_BURST = 0.1  # the share of the time for which the event loop runs
 _SLOWDOWN = 1.25
 _SWITCHES = 4  # in a slice; a wait for a download, a decoder or the engine takes fewer
 
@@ -101,9 +102,9 @@ class Clocks(NamedTuple):
         return (self.loop_cpu - earlier.loop_cpu) / (self.wall - earlier.wall)
 
     def competed_since(self, earlier: Clocks) -> bool:
-        """Whether time was lost, in many small waits, while the event loop had work."""
+        """Whether time was lost, and in many small waits."""
         is_slow = self.wall - earlier.wall > _SLOWDOWN * (self.cpu - earlier.cpu)
-        return is_slow and self.switches - earlier.switches > _SWITCHES and self.loop_share_since(earlier) > _AWAKE
+        return is_slow and self.switches - earlier.switches > _SWITCHES
 
 
 class _Job(threading.local):
@@ -113,10 +114,12 @@ class _Job(threading.local):
     loop_clock = 0
     slices_done = 0
     in_turn_until = 0  # a count of slices
+    rests_left = 0.0
 
     def run(self, job: Callable[[], T], loop_clock: int, *, background: bool) -> T:
         self.loop_clock = loop_clock
         self.slices_done = self.in_turn_until = 0
+        self.rests_left = _FIRST_RESTS
         try:
             if background:  # or many that begin together would all compete before any knew it
                 self.slices_done = _SHORT_SLICES + 1
@@ -130,11 +133,12 @@ class _Job(threading.local):
         if self.slice_began is None or not self.slice_began.is_a_slice_ago():
             return
         self.slices_done += 1
+        self.rests_left = min(self.rests_left + _RESTS_EARNED, _MOST_RESTS)
         now = Clocks.now(self.loop_clock)
         if now.competed_since(self.slice_began):
             self.in_turn_until = self.slices_done + _CALM_SLICES
-            if self.slices_done > _SHORT_SLICES:
-                self._rest(self.slice_began, now)
+        if _SHORT_SLICES < self.slices_done < self.in_turn_until:
+            self._rest(self.slice_began, now)
         if self.slices_done < self.in_turn_until:
             _TURN.take(min(self.slices_done, _LONG_SLICES))
         else:
@@ -143,10 +147,9 @@ class _Job(threading.local):
 
     def _rest(self, earlier: Clocks, now: Clocks) -> None:
         """Even one rival more than halves the event loop's speed. A holder of the turn keeps it meanwhile."""
-        for _ in range(_MOST_RESTS):
-            if now.loop_share_since(earlier) < _BURST:
-                return
-            time.sleep(_REST_SECONDS)
+        while self.rests_left >= 1 and now.loop_share_since(earlier) > _BURST:
+            self.rests_left -= 1
+            time.sleep(_SLICE_SECONDS)
             earlier, now = now, Clocks.now(self.loop_clock)
 
 

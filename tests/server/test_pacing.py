@@ -33,7 +33,7 @@ def pool():
     pool.shutdown(wait=False)
 
 
-def script(monkeypatch, *, slowdown, switches, loop_share=0.1):
+def script(monkeypatch, *, slowdown, switches, loop_share=0.05):
     """Each check ends a slice that went like this."""
     readings = (Clocks(slowdown * n, n, switches * n, loop_share * slowdown * n) for n in itertools.count())
     lock = threading.Lock()
@@ -52,17 +52,13 @@ def work(steps=STEPS, cancellation=None):
         cancellation.check()
 
 
-@pytest.mark.parametrize(
-    ("slowdown", "switches", "loop_share"),
-    [(1, 50, 0.1), (20, 1, 0.1), (2, 50, 0)],
-    ids=["at full speed", "after one long wait", "with no stream"],
-)
-def test_work_that_is_in_nobodys_way_needs_no_turn(turn, pool, monkeypatch, slowdown, switches, loop_share):
-    script(monkeypatch, slowdown=slowdown, switches=switches, loop_share=loop_share)
+@pytest.mark.parametrize(("slowdown", "switches"), [(1, 50), (20, 1)], ids=["at full speed", "after one long wait"])
+def test_work_that_competes_with_nobody_needs_no_turn(turn, pool, monkeypatch, slowdown, switches):
+    script(monkeypatch, slowdown=slowdown, switches=switches)
     pool.submit(work).result(30)
 
 
-@pytest.mark.parametrize(("loop_share", "steps", "rests"), [(0.1, 5, 0), (0.6, 3, 0), (0.6, 5, 12)])
+@pytest.mark.parametrize(("loop_share", "steps", "rests"), [(0.05, 5, 0), (0.6, 3, 0), (0.6, 4, 7), (0.6, 100, 55)])
 def test_long_work_rests_through_a_burst_but_not_for_ever(pool, monkeypatch, loop_share, steps, rests):
     script(monkeypatch, slowdown=2, switches=50, loop_share=loop_share)
     monkeypatch.setattr(pacing, "time", spy := mock.Mock(wraps=time))
@@ -142,7 +138,8 @@ def test_the_real_clocks_see_a_thread_compete_with_the_event_loop():
         began = Clocks.now(loop_clock)
         while time.thread_time() - began.cpu < 0.1:
             pass
-        return began.is_a_slice_ago() and Clocks.now(loop_clock).competed_since(began)
+        now = Clocks.now(loop_clock)
+        return began.is_a_slice_ago() and now.competed_since(began) and now.loop_share_since(began) > 0
 
     with PacedExecutor(1, "test") as pool:
         job = pool.submit(spin)
