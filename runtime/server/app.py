@@ -33,7 +33,7 @@ def create_app(omni: Omni, settings: Settings, *, echo_request_id: bool = True) 
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         # A thread for each request that wants one, so that a call never waits for another's pictures.
         asyncio.get_running_loop().set_default_executor(PacedExecutor(settings.max_requests, "omni-request"))
-        await run_in_threadpool(service.warm_up)  # as uploads are spooled; the first use imports for 40 ms
+        await run_in_threadpool(service.warm_up)  # as uploads are spooled; its first use imports much
         yield
 
     middleware = [  # outermost first

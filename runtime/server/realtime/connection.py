@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -161,7 +160,7 @@ class Connection:
             case "ping":
                 self._send("pong")
             case kind:
-                raise invalid("type", f"{reprlib.repr(kind)} is not an event that this server takes")
+                raise invalid("type", f"{kind!r:.80} is not an event that this server takes")
 
     async def _create_item(self, event: client.ItemCreate) -> None:
         item, name = event.item, event.item.id or new_id("item")
