@@ -45,5 +45,7 @@ def _file_in_memory() -> BinaryIO:
 
 
 if __name__ == "__main__":
+    from PIL import Jpeg2KImagePlugin, TiffImagePlugin, WebPImagePlugin  # noqa: F401 (or Pillow would import all)
+
     with Image.open(sys.stdin.buffer, formats=sys.argv[1:]) as picture:
         picture.save(sys.stdout.buffer, "TIFF")  # uncompressed

@@ -1,9 +1,9 @@
 """Keeps threads that decode and parse out of the way of streams.
 
 A reply's first piece takes the GIL about a hundred times, and each time it queues behind every busy thread. So a thread
-that finds itself competing, for the GIL or for a core, goes on only in its turn, and rests while the event loop is busy.
-Any other is left alone, so work still spreads over free cores. A low priority would not do: such a thread loses its
-core with the GIL held.
+that finds itself competing, for the GIL or for a core, goes on only in its turn, and rests while the event loop is
+busy. Any other is left alone, so work still spreads over free cores. A low priority would not do: such a thread loses
+its core with the GIL held.
 """
 
 from __future__ import annotations
