@@ -12,6 +12,7 @@ from runtime.errors import RequestCancelledError
 from runtime.inputs.cancellation import Cancellation
 
 _EXIT_WAIT_SECONDS = 5  # a thread may be fetching a URL
+_UNWIND_SECONDS = 1
 
 
 class _ExitGuard:
@@ -21,6 +22,7 @@ class _ExitGuard:
         self.exiting = Cancellation()
         self._changed = threading.Condition()
         self._inside = 0
+        self._ending: list[threading.Thread] = []
         atexit.register(self._exit)
 
     def enter(self) -> None:
@@ -35,12 +37,15 @@ class _ExitGuard:
 
     def end_thread_if_exiting(self) -> None:
         if self.exiting.cancelled and threading.current_thread() is not threading.main_thread():
+            self._ending.append(threading.current_thread())
             raise SystemExit  # in silence
 
     def _exit(self) -> None:
         self.exiting.cancel()
         with self._changed:
             self._changed.wait_for(lambda: not self._inside, _EXIT_WAIT_SECONDS)
+        for thread in self._ending:  # it frees its tensors as it unwinds
+            thread.join(_UNWIND_SECONDS)
 
 
 # Made on first use, and so after the model, so that at exit it runs before the model is closed.

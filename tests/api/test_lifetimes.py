@@ -123,13 +123,14 @@ def test_requests_and_their_model_are_freed_without_the_collector(monkeypatch):
 
 
 TRANSCRIBING = """
-import threading, numpy as np
+import atexit, threading, numpy as np
 from runtime import Omni
 
+atexit.register(lambda: print(thread.is_alive()))  # the last to run
 omni, begun = Omni.from_pretrained("random:tiny", max_streams=2), threading.Event()
 hour = np.tile(np.random.default_rng(0).normal(0, 0.1, 160_000).astype("f"), 360)
 options = {"max_tokens": 1, "on_segment": lambda _: begun.set()}
-threading.Thread(target=omni.transcribe, args=[hour], kwargs=options, daemon=True).start()
+(thread := threading.Thread(target=omni.transcribe, args=[hour], kwargs=options, daemon=True)).start()
 begun.wait()
 """
 
@@ -137,4 +138,4 @@ begun.wait()
 def test_a_daemon_thread_may_be_transcribing_at_exit():
     command = [sys.executable, "-Wignore", "-c", TRANSCRIBING]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr, done.stdout) == (0, "", "False\n")
