@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import json
+import re
+import signal
 import socket
 import threading
 import tracemalloc
@@ -189,19 +191,26 @@ def test_a_fetch_stops_when_its_client_leaves_a_request_or_a_call(shared):
     assert "ERROR" not in shared.log.read_text()
 
 
+def bytes_in_use(server):
+    """The resident size would also count what glibc keeps of freed memory: up to 64 MiB for each thread."""
+    start = len(server.log.read_text())
+    server.process.send_signal(signal.SIGUSR1)
+    total = re.compile(r"Total.*?in use bytes += +(\d+)\n", re.DOTALL)
+    return int(eventually(lambda: total.search(server.log.read_text(), start))[1])
+
+
 def test_refused_requests_are_freed_without_the_collector(shared):
-    process = psutil.Process(shared.process.pid)
-    large = "A" * (40 << 20)  # the allocator gives anything of this size straight back
+    large = "A" * (20 << 20)
     bodies = [
         {"messages": user({"audio": f"data:;base64,{large}"}), "n": 0},
         {"messages": user({"audio": f"data:,{large}"})},
     ]
     chat(shared, A, {})
-    before = process.memory_info().rss
+    before = bytes_in_use(shared)
     for body in bodies * 2:
         refusal(post(shared, A, CHAT, json=body))
         refusal(post(shared, A, CHAT, json=body | {"user": large}), 413)
-    eventually(lambda: process.memory_info().rss - before < 120 << 20, 5)
+    eventually(lambda: bytes_in_use(shared) - before < len(large) / 2, 20)
 
 
 def test_a_long_reply_arrives_whole(shared):
