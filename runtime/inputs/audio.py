@@ -69,6 +69,7 @@ def array_chunks(array: NDArray[Any], rate: float) -> Iterator[Chunk]:
     if array.ndim not in (1, 2) or len(channels) > _MAX_CHANNELS:
         raise InputError(f"the array must be [samples], [channels, samples] or the reverse, not {list(array.shape)}")
     for start in range(0, channels.shape[1] if array.size else 0, _BLOCK):
+        check_cancelled()
         yield rate, to_mono(channels[:, start : start + _BLOCK])
 
 

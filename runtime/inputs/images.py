@@ -58,13 +58,13 @@ class ImageFile:
 
     def pixels(self, size: Size | None = None) -> Pixels:
         """A new array, resized to `size` if that is given."""
+        check_cancelled()
         size = size or self.size
         with ROOM.holding(math.prod(self.size)), decoding():
             # A resize goes along the rows first, so a band at a time gives the same pixels with no full-size copy.
             narrowed = np.empty((self.size[0], size[1], 3), np.uint8)
             top = 0
             for band in _bands(_loaded(self._source) if isinstance(self._source, bytes) else self._source):
-                check_cancelled()
                 if len(band) == self.size[0]:
                     return np.ascontiguousarray(resize(band, size).numpy())
                 narrowed[top : top + len(band)] = resize(band, (len(band), size[1])).numpy()
@@ -177,6 +177,7 @@ def _bands(image: Image.Image | Pixels) -> Iterator[Pixels]:
 def _strips(image: Image.Image) -> Iterator[Image.Image]:
     rows = image.height if math.prod(image.size) <= _WHOLE_PIXELS else math.ceil(_BAND_PIXELS / image.width)
     for top in range(0, image.height, rows):
+        check_cancelled()
         yield image if rows >= image.height else image.crop((0, top, image.width, min(top + rows, image.height)))
 
 

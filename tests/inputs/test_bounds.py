@@ -99,6 +99,8 @@ def test_a_huge_picture_waits_for_room_while_small_ones_pass():
     [
         (lambda: [part("video", [PNG] * 50)], images, "resize"),
         (lambda: [part("image", media.picture_file(Image.new("1", (3000, 3000))))], images, "resize"),
+        (lambda: [part("image", media.picture_file(Image.new("I;16", (3000, 3000))))], Image.Image, "crop"),
+        (lambda: [part("video", [np.zeros((64, 64, 3), np.uint8)] * 50)], images, "resize"),
         (lambda: [part("video", media.video_file(media.numbered_frames(60)))], video, "_frames_of"),
         (lambda: [part("video", media.video_file(media.numbered_frames(60)), fps=30)], images, "resize"),
         (lambda: [part("audio", np.zeros(16_000 * 600, np.float32))], audio, "to_mono"),

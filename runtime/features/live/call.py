@@ -27,6 +27,7 @@ from runtime.features.live.turn import Turn
 from runtime.features.live.turn_detector import Mark, Pause, TurnDetector
 from runtime.features.voice_activity import SAMPLE_RATE
 from runtime.inputs import audio
+from runtime.inputs.cancellation import watching
 from runtime.inputs.media import as_array
 from runtime.inputs.messages import naming
 from runtime.inputs.tokenizer import Tokenizer
@@ -87,12 +88,7 @@ class Call:
     @delaying_exit()
     def push_audio(self, samples: object) -> None:
         """An array of any length at `sample_rate`, in any of the forms that `chat` takes."""
-        rate = self.settings.sample_rate
-        with naming("audio"):
-            if (array := as_array(samples)) is None:
-                raise InputError(f"must be an array, not a {type(samples).__name__}")
-            pieces = [piece for _, piece in audio.array_chunks(array, rate)]
-        for second in (piece[at : at + rate] for piece in pieces for at in range(0, len(piece), rate)):
+        for second in _by_the_second(samples, self.settings):
             with self._open():
                 for heard in self._turn_detector.push(second, self.settings):
                     self._on_detected(heard)
@@ -343,3 +339,17 @@ class Call:
             with suppress(*REFUSALS):
                 replies.prepare(settings, item, began)
         self._conversation.append(spoken_turn(turn.id, item))
+
+
+def _by_the_second(samples: object, settings: CallSettings) -> Iterator[audio.Samples]:
+    """All are checked before any is given. A long push stops when the call's `cancellation` says so."""
+    rate, cancellation = settings.sample_rate, settings.inputs.cancellation
+    with watching(cancellation), naming("audio"):
+        if (array := as_array(samples)) is None:
+            raise InputError(f"must be an array, not a {type(samples).__name__}")
+        pieces = [piece for _, piece in audio.array_chunks(array, rate)]
+    for piece in pieces:
+        for start in range(0, len(piece), rate):
+            if cancellation:
+                cancellation.check()
+            yield piece[start : start + rate]

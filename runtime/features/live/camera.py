@@ -12,6 +12,7 @@ from runtime.features.live.settings import CallSettings
 from runtime.features.voice_activity import SAMPLE_RATE
 from runtime.inputs import sizing
 from runtime.inputs.cache import MediaCache, content_key
+from runtime.inputs.cancellation import watching
 from runtime.inputs.media import Reader
 from runtime.inputs.messages import naming
 from runtime.inputs.options import InputOptions, ItemOptions
@@ -31,7 +32,7 @@ class Frame(NamedTuple):
 
 def read_frame(config: Config, source: object, options: InputOptions) -> Frame:
     require_vision(config)
-    with naming("frame"):
+    with watching(options.cancellation), naming("frame"):
         image = Reader(config, options, MediaCache(), 0).image(source)
         size = sizing.frame_size(config.vision, image.size, 1, ItemOptions(), options, FRAME_TOKENS)
         pixels = torch.from_numpy(image.pixels(size))
