@@ -17,6 +17,7 @@ from bench import report, subject
 from bench.report import Json
 from bench.support import media
 from bench.support.serving import serving
+from bench.support.uncollected import bytes_in_use
 from bench.support.waiting import eventually
 
 MODEL = "--model", "random:tiny", "--max-context", "1024", "--max-streams", "2", "--cache-tokens", "2048"
@@ -40,8 +41,12 @@ def churn(calls: int) -> Iterator[Json]:
                     pass
             if number in (calls // 10, calls // 2, calls):
                 eventually(lambda: server.metric("omni_open_calls") == 0)
-                memory = process.memory_info().rss / 2**20
-                yield {"calls": number, "resident, MiB": memory, "descriptors": process.num_fds()}
+                yield {
+                    "calls": number,
+                    "in use, MiB": bytes_in_use(server) / 2**20,
+                    "resident, MiB": process.memory_info().rss / 2**20,
+                    "descriptors": process.num_fds(),
+                }
 
 
 def main() -> None:

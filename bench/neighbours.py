@@ -66,16 +66,16 @@ def listen(server: Server, number: int, over: threading.Event) -> float:
                 return worst
 
 
-def ask_and_leave(server: Server, request: bytes) -> str:
+def ask_and_leave(server: Server, request: heavy.Heavy) -> str:
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        connection.sendall(request)
+        request.send(connection)
         connection.settimeout(_STAY_SECONDS)
         with suppress(TimeoutError):
-            return connection.recv(12)[9:].decode()
+            return connection.recv(12)[9:].decode(errors="replace")
     return "left"
 
 
-def beside(server: Server, requests: list[bytes]) -> Json:
+def beside(server: Server, requests: list[heavy.Heavy]) -> Json:
     process, over = psutil.Process(server.process.pid), threading.Event()
     peak = 0
 
@@ -101,10 +101,10 @@ def beside(server: Server, requests: list[bytes]) -> Json:
     }
 
 
-def seconds_to_exit(server: Server, requests: list[bytes]) -> float:
+def seconds_to_exit(server: Server, requests: list[heavy.Heavy]) -> float:
     with ExitStack() as stack:
         for request in requests:
-            stack.enter_context(socket.create_connection(("127.0.0.1", server.port))).sendall(request)
+            request.send(stack.enter_context(socket.create_connection(("127.0.0.1", server.port))))
         time.sleep(0.5)
         began = time.monotonic()
         server.process.terminate()
@@ -125,7 +125,7 @@ def main() -> None:
         *([f"--tokenizer={arguments.tokenizer}"] if arguments.tokenizer else []),
     ]
     made = {name: heavy.REQUESTS[name]() for name in arguments.cases}
-    cases = {name: [request.sent()] * request.copies for name, request in made.items()}
+    cases = {name: [request] * request.copies for name, request in made.items()}
     with serving(*flags, module="bench.support.idle", script=arguments.program) as server:
         beside(server, [])  # the first replies are slower
         rows: list[Json] = [{"beside": "nothing"} | beside(server, [])]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import json
+import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from PIL import Image
 
 from bench.support import media, speech
 
-CHAT, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/transcriptions"
+CHAT, TRANSCRIPTIONS, REALTIME = "/v1/chat/completions", "/v1/audio/transcriptions", "/v1/realtime"
+UPGRADE = f"upgrade: websocket\r\nconnection: upgrade\r\nsec-websocket-version: 13\r\nsec-websocket-key: {'A' * 22}=="
 
 
 class Heavy(NamedTuple):
@@ -23,11 +25,18 @@ class Heavy(NamedTuple):
     body: bytes
     copies: int = 1
 
-    def sent(self, key: str = "") -> bytes:
-        head = f"POST {self.path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {key}\r\n"
-        return (
-            f"{head}content-type: {self.content_type}\r\ncontent-length: {len(self.body)}\r\n\r\n".encode() + self.body
-        )
+    def send(self, connection: socket.socket, key: str = "") -> None:
+        """With no client library, whose copies of the body would stall the callers that are being timed."""
+        head = f"{self.path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {key}\r\n"
+        if self.path == REALTIME:
+            connection.sendall(f"GET {head}{UPGRADE}\r\n\r\n".encode())
+            while b"session.created" not in (answer := connection.recv(1 << 16)):
+                assert answer, "the call was refused"
+            connection.sendall(b"\x81\xff" + len(self.body).to_bytes(8) + bytes(4))  # one text frame, masked with zeros
+        else:
+            fields = f"content-type: {self.content_type}\r\ncontent-length: {len(self.body)}"
+            connection.sendall(f"POST {head}{fields}\r\n\r\n".encode())
+        connection.sendall(self.body)
 
 
 def part(kind: str, file: bytes, **options: object) -> dict[str, object]:
@@ -76,6 +85,11 @@ def _messages(message: object, count: int, copies: int = 1) -> Heavy:
     return Heavy(CHAT, "application/json", json.dumps({"messages": [message] * count}).encode(), copies)
 
 
+def _long_appends() -> Heavy:
+    event = {"type": "input_audio_buffer.append", "audio": "A" * 32_000_000}
+    return Heavy(REALTIME, "", json.dumps(event).encode(), copies=4)
+
+
 REQUESTS: dict[str, Callable[[], Heavy]] = {
     "1000-pictures": lambda: asking(*pictures(1000, 4000), copies=4),
     "100-pictures": lambda: asking(*pictures(100, 4000), copies=4),
@@ -90,4 +104,5 @@ REQUESTS: dict[str, Callable[[], Heavy]] = {
     "empty-messages": lambda: _messages({}, 15_000),
     "short-messages": lambda: _messages({"role": "user", "content": "Hi"}, 15_000, copies=4),
     "100-MB-role": lambda: _messages({"role": "a" * 100_000_000}, 1),
+    "32-MB-events": _long_appends,
 }

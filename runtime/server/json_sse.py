@@ -69,15 +69,16 @@ async def read_body(request: Request, interpret: Callable[[object], T]) -> T:
 
 async def read_json(document: bytes | str, interpret: Callable[[object], T], param: str) -> T:
     """Unless the document is small, it is parsed and interpreted on a thread."""
-    if len(document) <= large_json.WHOLE_BYTES:
-        document = large_json.as_bytes(document)
-        if large_json.most_values(document) <= _FEW_VALUES:
-            return interpret(_parsed(document, param))
-    return await asyncio.to_thread(lambda: interpret(_parsed(large_json.as_bytes(document), param)))
+    is_large = len(document) > large_json.WHOLE_BYTES
+    if not is_large:
+        values = large_json.most_values(document := large_json.as_bytes(document))
+        if values <= _FEW_VALUES:
+            return interpret(_parsed(document, param, is_large=False))
+        is_large = values > large_json.WHOLE_VALUES
+    return await asyncio.to_thread(lambda: interpret(_parsed(large_json.as_bytes(document), param, is_large=is_large)))
 
 
-def _parsed(document: bytes, param: str) -> object:
-    is_large = large_json.is_large(document)
+def _parsed(document: bytes, param: str, *, is_large: bool) -> object:
     try:
         if not is_large:
             return from_json(document, allow_inf_nan=False, cache_strings="keys")

@@ -19,6 +19,7 @@ _PIECE_BYTES = 32 << 10  # a stream may wait for a piece each time that it takes
 
 # Each costs a prompt a token or so.
 _MAX_COMMAS, _MAX_CONTAINERS = 50_000, 16_000
+WHOLE_VALUES = min(_MAX_COMMAS, _MAX_CONTAINERS)  # so many are within both
 _MAX_BYTES_BETWEEN_STRINGS = 8 << 20
 _MAX_NAME_CHARACTERS = 1 << 18
 # More than a prompt may have. Text is copied, compared and echoed whole, and only files are handled in pieces.
@@ -26,6 +27,9 @@ _MAX_TEXT_CHARACTERS = 8_000_000
 _FILE_FIELDS = {"audio", "audio_url", "input_audio", "image", "image_url", "video", "video_url"}
 _FILE_FIELDS |= {"url", "path", "data", "file_data"}
 _WAY_TO_FILES = {"messages", "input", "item", "response", "content", "output", *_FILE_FIELDS}
+# Where the routes take a file's bytes in place of its base64, bare or in a data URI.
+_WAY_TO_BASE64 = re.compile(r"audio|image|(item|response\.input)\.content\.audio|.*\.(input_audio\.data|file_data)")
+_WAY_TO_DATA_URI = re.compile(r"(messages|input)\..*(?<!file_data)|(item|response\.input)\.content\.image_url")
 _DATA_URI = re.compile(rb"data:(?!video/jpeg;)[\w/.+-]{0,256};base64,")  # that one is a list of frames
 _REST_OF_CHARACTER = re.compile(rb"[\x80-\xbf]{1,3}")
 _WHOLE_CHARACTERS = re.compile(rb'(?:[^"\\]++|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....|\\[^u])*+', re.DOTALL)
@@ -35,11 +39,6 @@ def as_bytes(document: bytes | str) -> bytes:
     if isinstance(document, bytes):
         return document
     return b"".join([document[at : at + _PIECE_BYTES].encode() for at in range(0, len(document), _PIECE_BYTES)])
-
-
-def is_large(document: bytes) -> bool:
-    """Whether it needs a `Reader`, for its length or for the limits."""
-    return len(document) > WHOLE_BYTES or document.count(b",") > _MAX_COMMAS or _containers(document) > _MAX_CONTAINERS
 
 
 def most_values(document: bytes) -> int:
@@ -104,7 +103,7 @@ class Reader:
             return [self._filled(inner, way) for inner in value]
         if isinstance(value, str):
             if way and way[-1] in _FILE_FIELDS:
-                return self._decoded(int(value), way) or self._string(int(value), is_file=True)
+                return self._decoded(int(value), ".".join(way)) or self._string(int(value), is_file=True)
             return self._string(int(value), is_file=False)
         if not isinstance(value, dict):
             return value
@@ -115,17 +114,15 @@ class Reader:
             filled[name] = self._filled(inner, (*way, name) if way is not None and name in _WAY_TO_FILES else None)
         return filled
 
-    def _decoded(self, start: int, way: _Way) -> bytes | None:
-        """A message's medium in plain base64, as nearly all are, decoded in place and without the GIL."""
-        if way[0] not in ("messages", "input") or way[-1] == "file_data":  # the routes read those as strings
-            return None
-        if header := _DATA_URI.match(self._document, start):
+    def _decoded(self, start: int, way: str) -> bytes | None:
+        """A file in plain base64, as nearly all are, decoded in place and without the GIL."""
+        if _WAY_TO_DATA_URI.fullmatch(way) and (header := _DATA_URI.match(self._document, start)):
             start = header.end()
-        elif way[-2:] != ("input_audio", "data"):
+        elif not _WAY_TO_BASE64.fullmatch(way):
             return None
         try:
             return pybase64.b64decode(memoryview(self._document)[start : self._closing_quote(start)], validate=True)
-        except ValueError:  # the Python API knows the other spellings, and what to say of a bad one
+        except ValueError:  # whatever reads the string knows the other spellings, and what to say of a bad one
             return None
 
     def _string(self, opening: int, *, is_file: bool) -> str:

@@ -15,13 +15,12 @@ import sys
 import threading
 
 import uvicorn
-from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from runtime import Omni
 from runtime.server.app import create_app
 from runtime.server.settings import KEY_VARIABLE, Settings
+from runtime.server.websocket import MAX_MESSAGE_BYTES, WebSocketProtocol
 
-_MAX_WEBSOCKET_MESSAGE = 32 << 20
 _KEEP_ALIVE_SECONDS = 75  # longer than balancers keep a connection, so that it is they who close it
 _FAREWELL_SECONDS = 1  # after the drain, for clients to take their errors
 _EXIT_SECONDS = 4  # after the drain, for the process to end
@@ -43,14 +42,6 @@ def bind(host: str, port: int, settings: Settings, *, unprotected: bool) -> sock
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * settings.client_timeout))
     listener.bind(address)
     return listener
-
-
-class _WebSocket(WebSocketsSansIOProtocol):
-    """uvicorn's would be closed as the drain begins. A call closes its own, once its reply is over."""
-
-    def shutdown(self) -> None:
-        if self.close_sent:
-            super().shutdown()
 
 
 class _Server(uvicorn.Server):
@@ -109,7 +100,7 @@ def serve(omni: Omni, settings: Settings, listener: socket.socket) -> None:
     config = uvicorn.Config(
         app,
         http="h11",  # httptools would hold headers of any size, before any key is checked
-        ws=_WebSocket,
+        ws=WebSocketProtocol,
         loop="asyncio",
         lifespan="on",
         log_config=None,
@@ -117,7 +108,7 @@ def serve(omni: Omni, settings: Settings, listener: socket.socket) -> None:
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=settings.drain_seconds,
-        ws_max_size=min(settings.max_body_bytes, _MAX_WEBSOCKET_MESSAGE),
+        ws_max_size=min(settings.max_body_bytes, MAX_MESSAGE_BYTES),
         ws_per_message_deflate=False,
     )
     server = _Server(config, app.state.service.stopping)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import uvicorn
+from websockets.sync.client import connect
 
 from bench.support.models import assert_same_reply
 from bench.support.waiting import eventually
@@ -14,6 +15,7 @@ from runtime.features.voice_activity import WINDOW
 from runtime.server.app import create_app
 from runtime.server.settings import Settings
 from runtime.server.startup import bind
+from runtime.server.websocket import MAX_MESSAGE_BYTES, WebSocketProtocol
 from tests.api.script import frames
 
 RATE = 16_000
@@ -86,7 +88,9 @@ def assert_as_chat(reply, expected):
 @contextmanager
 def serving(omni):
     settings = Settings(api_keys=[KEY], max_calls=MAX_CALLS, max_audio_seconds=1.0)
-    server = uvicorn.Server(uvicorn.Config(create_app(omni, settings), lifespan="off", log_config=None, loop="asyncio"))
+    calls = {"ws": WebSocketProtocol, "ws_max_size": MAX_MESSAGE_BYTES, "ws_per_message_deflate": False}
+    config = uvicorn.Config(create_app(omni, settings), lifespan="off", log_config=None, loop="asyncio", **calls)
+    server = uvicorn.Server(config)
     with bind("127.0.0.1", 0, settings, unprotected=False) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
@@ -94,3 +98,8 @@ def serving(omni):
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         server.should_exit = True
         thread.join(30)
+
+
+def socket_to(url):
+    address = f"{url.replace('http', 'ws')}/v1/realtime"
+    return connect(address, proxy=None, additional_headers={"authorization": f"Bearer {KEY}"})

@@ -10,7 +10,6 @@ import numpy as np
 import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
-from websockets.sync.client import connect
 
 from bench.support import media, models
 from bench.support.waiting import eventually
@@ -18,7 +17,7 @@ from runtime import EngineError
 from runtime.features.live.answer import Answer
 from runtime.features.live.call import Call
 from runtime.server.realtime.connection import Connection
-from tests.live.calling import KEY, SHORT, quiet, serving, until, voice
+from tests.live.calling import SHORT, quiet, serving, socket_to, until, voice
 
 SMALL = {"max_context": 256, "max_streams": 1, "cache_tokens": 512}
 EXITING = """
@@ -35,11 +34,6 @@ threading.Thread(target=push, args=(call.push_audio, np.zeros(160_000, "f")), da
 threading.Thread(target=push, args=(call.push_frame, np.zeros((900, 900, 3), "B")), daemon=True).start()
 pushing.wait()
 """
-
-
-def socket_to(url):
-    address = f"{url.replace('http', 'ws')}/v1/realtime"
-    return connect(address, proxy=None, additional_headers={"authorization": f"Bearer {KEY}"})
 
 
 @contextmanager

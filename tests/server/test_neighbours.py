@@ -1,13 +1,9 @@
 """One caller can neither learn from another nor hold it up. bench/neighbours.py times the same requests."""
 
-import asyncio
 import base64
 import json
 import re
-import signal
 import socket
-import threading
-import tracemalloc
 from contextlib import ExitStack
 from unittest import mock
 
@@ -15,22 +11,13 @@ import llguidance
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from pydantic_core import from_json
 from websockets.sync.client import connect
 
 from bench.support import heavy, media, speech
 from bench.support.serving import serving
+from bench.support.uncollected import bytes_in_use
 from bench.support.waiting import eventually
-from runtime import Cancellation, RequestCancelledError
-from runtime.inputs import audio, images, sources, video
-from runtime.server import large_json
-from runtime.server.context import serving_request
-from runtime.server.errors import ApiError
-from runtime.server.json_sse import read_json
-from runtime.server.service import Service
-from runtime.server.settings import Settings
+from runtime.inputs import audio, images, video
 from tests.server.asking import CHAT, HELLO, SPOKEN, b64, decoded, lengths, refusal, settle, user
 from tests.server.conftest import SMALL
 
@@ -153,7 +140,7 @@ def is_idle(server):
 def test_text_passes_heavy_work_which_stops_when_its_client_leaves(shared, make, probe):
     """Run to its end, the work would take the one thread for far longer than the last request waits."""
     with socket.create_connection(("127.0.0.1", shared.port)) as connection:
-        connection.sendall(make().sent(A))
+        make().send(connection, A)
         eventually(lambda: not is_idle(shared))
         chat(shared, B, {})
         assert shared.metric("omni_http_requests_in_progress") == 1
@@ -170,7 +157,7 @@ def test_a_fetch_stops_when_its_client_leaves_a_request_or_a_call(shared):
 
         def by_request(stack):
             connection = stack.enter_context(socket.create_connection(("127.0.0.1", shared.port)))
-            connection.sendall(heavy.asking({"type": "image", "image": url}).sent(A))
+            heavy.asking({"type": "image", "image": url}).send(connection, A)
 
         def in_a_call(stack):
             item = {"type": "message", "role": "user", "content": [{"type": "input_image", "image_url": url}]}
@@ -188,15 +175,7 @@ def test_a_fetch_stops_when_its_client_leaves_a_request_or_a_call(shared):
                 while fetching.recv(1 << 16):
                     pass
     settle(shared)
-    assert "ERROR" not in shared.log.read_text()
-
-
-def bytes_in_use(server):
-    """The resident size would also count what glibc keeps of freed memory: up to 64 MiB for each thread."""
-    start = len(server.log.read_text())
-    server.process.send_signal(signal.SIGUSR1)
-    total = re.compile(r"Total.*?in use bytes += +(\d+)\n", re.DOTALL)
-    return int(eventually(lambda: total.search(server.log.read_text(), start))[1])
+    assert not re.search("ERROR|client_gone", shared.log.read_text())
 
 
 def test_refused_requests_are_freed_without_the_collector(shared):
@@ -213,73 +192,22 @@ def test_refused_requests_are_freed_without_the_collector(shared):
     eventually(lambda: bytes_in_use(shared) - before < len(large) / 2, 20)
 
 
+def test_an_open_call_holds_nothing_of_a_large_event_that_it_has_answered(shared):
+    large = "A" * (20 << 20)
+    with calling(shared, A) as connection:
+        connection.recv(60)
+        before = bytes_in_use(shared)
+        connection.send(json.dumps({"type": "input_image_buffer.append", "image": large}))
+        assert json.loads(connection.recv(60))["type"] == "error"
+        eventually(lambda: bytes_in_use(shared) - before < len(large) / 2, 20)
+
+
 def test_a_long_reply_arrives_whole(shared):
     body = {"messages": HELLO} | SPOKEN | lengths(12, 220)
     response = post(shared, A, CHAT, json=body)
     assert len(response.content) > 1 << 20
     _, pcm = decoded(base64.b64decode(response.json()["choices"][0]["message"]["audio"]["data"]))
     assert len(pcm) / 2 / 24_000 == pytest.approx(220 * 0.08, abs=0.08)
-
-
-def read_in_pieces(document):
-    return large_json.Reader(document, Cancellation()).read()
-
-
-def read(document):
-    return asyncio.run(read_json(document, lambda value: value, "body"))
-
-
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text('a"\\/,[{é中😀\n', max_size=40),
-    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text('a"é', max_size=4), inner, max_size=4),
-)
-
-
-@settings(max_examples=200, derandomize=True, deadline=None)
-@given(VALUES, st.booleans(), st.integers(12, 20), st.integers(0, 400), st.sampled_from([b"", b'"', b"\\", b"\xff"]))
-def test_json_read_in_pieces_is_json_read_whole(value, escaped, piece, place, damage):
-    def outcome(read, *given):
-        try:
-            return read(*given)
-        except ValueError:
-            return ValueError
-
-    whole = json.dumps(value, ensure_ascii=escaped).encode()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(large_json, "_PIECE_BYTES", piece)
-        assert read_in_pieces(whole) == value
-        damaged = whole[:place] + damage + whole[place + 1 :]
-        assert outcome(read_in_pieces, damaged) == outcome(from_json, damaged)
-
-
-def test_large_json_is_bounded_and_stops_with_its_request():
-    with serving_request() as context:
-        assert read(json.dumps(["a,[{" * 200_000]).encode()) == ["a,[{" * 200_000]
-        assert read(json.dumps(["é😀" * 200_000], ensure_ascii=False)) == ["é😀" * 200_000]
-        for document in ("[" + " " * (9 << 20), f'{{"{"a" * (1 << 20)}": 1}}', f'{{"audio": "{"a" * 9_000_000}é"}}'):
-            with pytest.raises(ApiError, match="too large"):
-                read(document.encode())
-        context.cancellation.cancel()
-        with pytest.raises(RequestCancelledError):
-            read(json.dumps("a" * (1 << 20)).encode())
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        {"messages": [{"role": "@"}]},
-        {"messages": [{"role": {"url": "@"}}]},
-        {"messages": user({"image": "data:,", "max_pixels": "@"})},
-        {"input": "Hi", "metadata": {"data": "@"}},
-        {"tools": [{"type": "@"}]},
-        {"session": {"instructions": "@"}},
-    ],
-    ids=json.dumps,
-)
-def test_only_a_file_may_be_longer_than_any_prompt(body):
-    for spelling in f'"data:;base64,{"A" * 8_000_000}"', json.dumps(["A" * 1_000_001] * 8):
-        with pytest.raises(ApiError, match="8,000,000 characters of text"):
-            read_in_pieces(json.dumps(body).replace('"@"', spelling).encode())
 
 
 @pytest.mark.parametrize("respell", [str, lambda text: text.replace("/", r"\/"), lambda text: text.replace("+", "-")])
@@ -304,54 +232,6 @@ def test_a_large_file_is_heard_alike_in_every_field_and_spelling(shared, respell
     assert response.json()["output"][0]["content"][0]["text"] == expected["content"]
 
 
-@pytest.mark.parametrize(
-    ("shape", "most"), [({"audio": "@"}, 40), ({"messages": user({"audio": "data:;base64,@"})}, 26)]
-)
-def test_a_file_is_never_copied_whole(shape, most):
-    document = json.dumps(shape).replace("@", "a" * (32 << 20)).encode()
-    tracemalloc.start()
-    try:
-        read_in_pieces(document)
-        assert tracemalloc.get_traced_memory()[1] < most << 20
-    finally:
-        tracemalloc.stop()
-
-
 def test_bare_base64_in_place_of_a_url_is_named(shared):
     for part in {"type": "image_url", "image_url": {"url": "A" * 300_000}}, {"video": ["A" * 300_000]}:
         assert "data:;base64," in refusal(shared.http.post(CHAT, json={"messages": user(part)}))["message"]
-
-
-@pytest.mark.parametrize("piece", [4, 5, 8, 11])
-def test_base64_read_in_pieces_is_base64_read_whole(monkeypatch, piece):
-    monkeypatch.setattr(sources, "_TEXT_PIECE", piece)
-    data = bytes(range(190, 251))
-    text = b64(data)
-    spellings = text, text.rstrip("="), "\r\n".join(text), text.replace("/", "%2F").replace("=", "%3D")
-    for spelling in (*spellings, text.replace("/", "_").replace("+", "-")):
-        assert sources.read(f"data:;base64,{spelling}", None, 1000) == data
-    assert sources.read("data:," + "%ffa" * 9, None, 1000) == b"\xffa" * 9
-
-
-def test_text_never_waits_for_a_thread(omni, monkeypatch):
-    """However many long conversations are being rendered."""
-    service, gate, stream = Service(omni, Settings(decode_threads=1)), threading.Event(), omni.stream
-    monkeypatch.setattr(
-        omni, "stream", lambda messages, **options: (messages == HELLO or gate.wait()) and stream(HELLO, **options)
-    )
-
-    async def ask(messages):
-        with serving_request():
-            return [event async for event in service.stream(messages, voice=None, max_tokens=1)]
-
-    async def crowd():
-        long = [asyncio.create_task(ask(HELLO * 15_000)) for _ in range(3)]
-        await asyncio.sleep(0)
-        try:
-            assert await asyncio.wait_for(ask(HELLO), 60)
-            assert not any(task.done() for task in long)
-        finally:
-            gate.set()
-        await asyncio.gather(*long)
-
-    asyncio.run(crowd())

@@ -165,7 +165,7 @@ def test_whatever_outlasts_the_drain_gets_an_error_object_and_the_process_ends(t
         call.send(json.dumps({"type": "response.create", "response": {"min_tokens": 1900, "min_audio_seconds": 99}}))
         stream = stack.enter_context(server.http.stream("POST", CHAT, json=ENDLESS))
         for connection, request in zip(waiting, requests, strict=True):
-            connection.sendall(request.sent())
+            request.send(connection)
         eventually(lambda: server.metric("omni_http_requests_in_progress") == 5)
         refusal(server.http.get("/nothing"), 404)
 

@@ -1,4 +1,4 @@
-"""Who goes on and who waits. The clocks are scripted, so that nothing here depends on the machine's speed."""
+"""Who goes on and who waits. Times come from scripted clocks, so that no verdict depends on the machine's speed."""
 
 import itertools
 import threading

@@ -158,7 +158,12 @@ def test_a_stalled_reply_is_abandoned_and_bodies_share_a_budget(omni):
     assert (limits.requests, limits.held_bytes) == (0, 0)
 
 
-def test_a_question_does_not_wait_behind_videos_and_their_threads_are_bounded(omni, monkeypatch):
+@pytest.mark.parametrize(
+    ("slow", "work", "threads"),
+    [(user({"type": "video", "video": "data:,"}), _Work.SLOW, 2), (HELLO * 15_000, _Work.TEXT, 9)],
+    ids=["videos", "long conversations"],
+)
+def test_a_question_waits_for_no_thread_and_videos_take_only_their_own(omni, monkeypatch, slow, work, threads):
     service, gate, decoding = Service(omni, Settings(decode_threads=2)), threading.Event(), []
     stream = omni.stream
 
@@ -173,19 +178,20 @@ def test_a_question_does_not_wait_behind_videos_and_their_threads_are_bounded(om
             return [event async for event in service.stream(messages, voice=None, **lengths(tokens))]
 
     async def crowd():
-        videos = [asyncio.create_task(ask(user({"type": "video", "video": "data:,"}), 1900)) for _ in range(9)]
+        others = [asyncio.create_task(ask(slow, 1900)) for _ in range(9)]
+        await asyncio.sleep(0)
         assert len((await asyncio.wait_for(ask(HELLO, 2), 60))[-1].token_ids) == 2
-        for task in videos:
+        for task in others:
             task.cancel()
-        await asyncio.wait(videos)
+        await asyncio.wait(others)
 
     monkeypatch.setattr(omni, "stream", held)
     try:
         asyncio.run(crowd())
     finally:
         gate.set()
-    service._preparing[_Work.SLOW]._executor.shutdown()
-    assert len(decoding) == 2
+    service._preparing[work]._executor.shutdown()
+    assert len(decoding) == threads
     eventually(lambda: omni.health().running == 0, 2)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import binascii
 import functools
 from typing import Literal
 
@@ -31,14 +30,15 @@ class Format(Fields):
         return 8000 if self.type in _LAWS else self.rate or SAMPLE_RATE
 
 
-def from_base64(text: str, param: str) -> bytes:
+def from_base64(text: str | bytes, param: str) -> bytes:
+    """Bytes are what a large event's reader has already decoded."""
     try:
-        return pybase64.b64decode(text, validate=True)
-    except (binascii.Error, ValueError):
+        return text if isinstance(text, bytes) else pybase64.b64decode(text, validate=True)
+    except ValueError:
         raise invalid(param, "is not base64") from None
 
 
-def decode(text: str, form: Format, param: str) -> NDArray[np.int16]:
+def decode(text: str | bytes, form: Format, param: str) -> NDArray[np.int16]:
     data = from_base64(text, param)
     if form.type in _LAWS:
         return _expansion(_LAWS[form.type])[np.frombuffer(data, np.uint8)]

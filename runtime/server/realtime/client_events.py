@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, GetPydanticSchema
+from pydantic_core.core_schema import bytes_schema, str_schema, union_schema
 
 from runtime.server.errors import invalid
 from runtime.server.json_sse import Fields, Json
@@ -12,6 +13,11 @@ from runtime.server.realtime import audio_codec
 from runtime.server.routes.reply_request import Sampling, SpeechSampling
 
 Id = Annotated[str, Field(min_length=1, max_length=128)]
+# A client sends a string, which in a large event is decoded as it is read.
+_File = Annotated[
+    str | bytes,
+    GetPydanticSchema(lambda *_: union_schema([str_schema(), bytes_schema()], custom_error_type="string_type")),
+]
 
 _NEEDS = {"message": ("role", "content"), "function_call": ("name", "arguments"), "function_call_output": ("output",)}
 _HOLDS = {"input_audio": "audio", "input_image": "image_url", "output_audio": "transcript", "audio": "transcript"}
@@ -22,9 +28,9 @@ class _Part(Fields):
 
     type: Literal["input_text", "input_audio", "input_image", "output_text", "output_audio", "text", "audio"]
     text: str | None = None
-    audio: str | None = None
+    audio: _File | None = None
     transcript: str | None = None
-    image_url: str | None = None
+    image_url: _File | None = None
     detail: Literal["auto", "low", "high"] | None = None
 
     @property
@@ -94,13 +100,13 @@ class SessionUpdate(Bare):
 class AudioAppend(Bare):
     """`input_audio_buffer.append`: more microphone audio, in base64."""
 
-    audio: str
+    audio: _File
 
 
 class ImageAppend(Bare):
     """`input_image_buffer.append`: a camera frame, or none to turn the camera off."""
 
-    image: str | None = None
+    image: _File | None = None
 
 
 class ItemCreate(Bare):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
+from starlette.types import Message
 from starlette.websockets import WebSocket
 
 import runtime
-from runtime import Call, CallEvent, EngineError
+from runtime import Call, CallEvent, EngineError, RequestCancelledError
 from runtime.server.errors import RESTARTING, ApiError, as_api_error, invalid, server_stopping
 from runtime.server.json_sse import Json, read_json, token_usage
 from runtime.server.realtime import audio_codec
@@ -69,14 +71,21 @@ class Connection:
             loop.run_in_executor(None, self._call.close)
 
     async def _read(self) -> None:
-        while (message := await self._websocket.receive())["type"] == "websocket.receive":
-            event: Any = None
-            try:
-                event = await read_json(message.get("bytes") or message.get("text") or "", lambda read: read, "event")
-                await self._handle(event)
-            except Exception as error:  # noqa: BLE001 (the client is told, and the call goes on)
-                self._send_error(error, event.get("event_id") if isinstance(event, dict) else None)
-            await self._outbox.wait_for_room()
+        with suppress(RequestCancelledError):  # the client has left
+            while (message := await self._websocket.receive())["type"] == "websocket.receive":
+                await self._take(message)
+                await self._outbox.wait_for_room()
+
+    async def _take(self, message: Message) -> None:
+        """An event may be large, so its text is let go once it is parsed, and all of it before the next comes."""
+        event: Any = None
+        try:
+            event = await read_json(message.pop("bytes", None) or message.pop("text", None) or "", lambda e: e, "event")
+            await self._handle(event)
+        except RequestCancelledError:
+            raise
+        except Exception as error:  # noqa: BLE001 (the client is told, and the call goes on)
+            self._send_error(error, event.get("event_id") if isinstance(event, dict) else None)
 
     async def _close_when_failed(self) -> None:
         await self._failed.wait()

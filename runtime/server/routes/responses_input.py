@@ -109,14 +109,16 @@ def _file(part: Json, param: str) -> Json:
     data, url = part.get("file_data"), part.get("file_url")
     if isinstance(data, str) and not data.startswith("data:"):
         data = f"data:;base64,{data}"
-    if not isinstance(source := data or url, str):
+    if not isinstance(source := data or url, str | bytes):  # bare base64 in a large body is already decoded
         raise invalid(param, "an input_file needs file_data or file_url")
     if (kind := _kind(source) or _kind(str(part.get("filename")))) is None:
         raise invalid(param, "its type or filename must show sound, a picture or video; send a document as text")
     return _without(part, ("file_data", "file_url", "filename")) | {"type": kind, kind: source}
 
 
-def _kind(name: str) -> str | None:
+def _kind(name: str | bytes) -> str | None:
+    if isinstance(name, bytes):
+        return None
     if name.startswith("data:"):
         return next((kind for kind in _SUFFIXES if name.startswith(f"data:{kind}/")), None)
     suffix = name.partition("?")[0].rpartition(".")[2].lower()
