@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import ctypes
 import gc
 import random
 import statistics
@@ -25,6 +24,7 @@ from bench import report
 from bench.callers import InProcess, Workload
 from bench.report import Json
 from bench.subject import chosen, parser_for, positive
+from bench.support.heap import heap_bytes
 from bench.workload import Lengths
 from runtime import Omni
 
@@ -59,18 +59,6 @@ async def _round(omni: Omni, seeds: range) -> int:
     return cancelled
 
 
-class _Mallinfo(ctypes.Structure):
-    _fields_ = (("counts", ctypes.c_size_t * 10),)
-
-
-def _heap_bytes() -> int:
-    """What glibc has handed out and not got back. Resident memory also counts the holes that it keeps."""
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = _Mallinfo
-    counts = mallinfo().counts
-    return int(counts[4] + counts[7])  # hblkhd and uordblks
-
-
 def _reading(omni: Omni) -> Json:
     deadline = time.monotonic() + 5
     while (stats := omni.health()).running + stats.waiting and time.monotonic() < deadline:
@@ -79,7 +67,7 @@ def _reading(omni: Omni) -> Json:
     on_device = {"Device, MiB": torch.cuda.memory_allocated(omni.device) / 2**20} if omni.device.type == "cuda" else {}
     return {
         "Resident, MiB": psutil.Process().memory_info().rss / 2**20,
-        "Heap in use, MiB": _heap_bytes() / 2**20,
+        "Heap in use, MiB": heap_bytes() / 2**20,
         "Python blocks": sys.getallocatedblocks(),
         **on_device,
         "Requests live": stats.running + stats.waiting + stats.preempted,
