@@ -78,7 +78,7 @@ def _reading(omni: Omni) -> Json:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = parser_for(__doc__)
     parser.add_argument("--requests", type=positive, default=1000)
-    parser.add_argument("--warm-up", type=positive, default=300, help="requests")
+    parser.add_argument("--warm-up", type=positive, default=2000, help="requests")
     arguments = parser.parse_args(argv)
     # A small pool, which the first round fills: the host only counts the pages that have been written.
     with chosen(arguments) as subject, subject.with_defaults(max_context=2048, max_streams=CALLERS).load() as omni:
