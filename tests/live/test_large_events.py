@@ -79,7 +79,7 @@ def test_text_keeps_its_characters_however_it_is_cut_up(url):
 
 @pytest.mark.parametrize(
     ("byte", "count", "code"),
-    [(b" ", MAX_MESSAGE_BYTES + (4 << 20), 1009), (b"\xff", 1, 1007)],
+    [(b" ", 2 * MAX_MESSAGE_BYTES, 1009), (b"\xff", 1, 1007)],
     ids=["too long", "not UTF-8"],
 )
 def test_a_message_that_cannot_be_taken_closes_the_call(url, byte, count, code):

@@ -197,17 +197,18 @@ def test_a_question_waits_for_no_thread_and_videos_take_only_their_own(omni, mon
 
 def test_sigterm_lets_streams_end_and_then_cuts_the_rest():
     with serving("--model=random:tiny", *SMALL, "--drain-seconds=4") as server, ExitStack() as stack:
+        # Once all of it is made it overfills the socket, and so cannot end in time, whatever the machine's speed.
+        unread = stack.enter_context(server.http.stream("POST", CHAT, json=ENDLESS))
+        eventually(lambda: server.metric("omni_engine_requests") == 0, 300)
         brief = stack.enter_context(server.http.stream("POST", CHAT, json=ENDLESS | lengths(10, 8)))
-        endless = stack.enter_context(server.http.stream("POST", CHAT, json=ENDLESS))
         server.process.send_signal(signal.SIGTERM)
         *_, last, done = filter(None, brief.iter_lines())
         assert (json.loads(last[6:])["choices"][0]["finish_reason"], done) == ("length", "data: [DONE]")
         with pytest.raises(httpx.TransportError):
             eventually(lambda: not server.http.get("/health"))
-        # Left unread, it overfills the socket, and so cannot end in time however fast the machine is.
         assert server.process.wait(60) == 0
         with pytest.raises(httpx.RemoteProtocolError):
-            endless.read()
+            unread.read()
         assert "Traceback" not in server.log.read_text()
 
 
