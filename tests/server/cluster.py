@@ -27,7 +27,8 @@ if __name__ == "__main__":
         include_dashboard=False,
         _temp_dir=folder,
         runtime_env={"worker_process_setup_hook": keep_to_loopback},
-        _system_config={"metrics_report_interval_ms": 1000},
+        # At Ray's own low priority, other tests can starve the proxy past its time to start.
+        _system_config={"metrics_report_interval_ms": 1000, "worker_niceness": 0},
     )
     serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
     serve.run(build(json.loads(arguments)))

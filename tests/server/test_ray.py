@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from websockets.sync.client import connect
 
 from bench.support.serving import Server
 from bench.support.waiting import eventually
@@ -67,6 +68,11 @@ def test_it_needs_a_key_or_the_flag(monkeypatch):
 
 def test_two_replicas_serve_and_one_carries_on(fleet, omni):
     """One test, so that a run on several workers starts one cluster."""
+    headers = {"authorization": f"Bearer {KEY}"}
+    with connect(f"ws://127.0.0.1:{fleet.port}/v1/realtime", proxy=None, additional_headers=headers) as call:
+        call.send(json.dumps({"type": "ping"}))
+        assert [json.loads(call.recv(60))["type"] for _ in range(2)] == ["session.created", "pong"]
+
     started = psutil.Process(fleet.process.pid).children(recursive=True)
     listening = {c.laddr.ip for process in started for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
