@@ -1,5 +1,7 @@
 import io
+import signal
 import struct
+import subprocess
 import zlib
 
 import numpy as np
@@ -148,15 +150,21 @@ def test_a_picture_from_a_child_process_is_the_same(monkeypatch, container, mode
     np.testing.assert_array_equal(images.ImageFile(file.getvalue(), 10_000).pixels(), expected)
 
 
-def test_a_child_process_reports_damage_and_ends_with_its_request():
+def test_a_child_process_reports_damage_and_ends_with_its_request(monkeypatch):
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (800, 800), np.uint8)).save(
         file := io.BytesIO(), "JPEG2000"
     )
     with pytest.raises(InputError, match=r"damaged or truncated: .*broken data stream"):
         images.ImageFile(file.getvalue()[:100_000], 10**6).pixels()
-    before = psutil.Process().children()
-    with watching(cancellation := Cancellation()):
+    before, cancellation, started, popen = psutil.Process().children(), Cancellation(), [], subprocess.Popen
+
+    def start_and_cancel(*given, **named):
+        started.append(popen(*given, **named))
         cancellation.cancel()
-        with pytest.raises(RequestCancelledError):
-            images.ImageFile(file.getvalue(), 10**6).pixels()
+        return started[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", start_and_cancel)
+    with watching(cancellation), pytest.raises(RequestCancelledError):
+        images.ImageFile(file.getvalue(), 10**6).pixels()
+    assert [child.returncode for child in started] == [-signal.SIGKILL]
     assert psutil.Process().children() == before

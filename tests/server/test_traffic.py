@@ -181,6 +181,7 @@ def test_a_question_waits_for_no_thread_and_videos_take_only_their_own(omni, mon
         others = [asyncio.create_task(ask(slow, 1900)) for _ in range(9)]
         await asyncio.sleep(0)
         assert len((await asyncio.wait_for(ask(HELLO, 2), 60))[-1].token_ids) == 2
+        assert not any(task.done() for task in others)
         for task in others:
             task.cancel()
         await asyncio.wait(others)
