@@ -100,6 +100,6 @@ def serving(omni):
         thread.join(30)
 
 
-def socket_to(url):
+def socket_to(url, key=KEY):
     address = f"{url.replace('http', 'ws')}/v1/realtime"
-    return connect(address, proxy=None, additional_headers={"authorization": f"Bearer {KEY}"})
+    return connect(address, proxy=None, additional_headers={"authorization": f"Bearer {key}"})

@@ -11,13 +11,13 @@ import llguidance
 import numpy as np
 import psutil
 import pytest
-from websockets.sync.client import connect
 
 from bench.support import heavy, media, speech
 from bench.support.serving import serving
 from bench.support.uncollected import bytes_in_use
 from bench.support.waiting import eventually
 from runtime.inputs import audio, images, video
+from tests.live.calling import socket_to
 from tests.server.asking import CHAT, HELLO, SPOKEN, b64, decoded, lengths, refusal, settle, user
 from tests.server.conftest import SMALL
 
@@ -38,11 +38,6 @@ def post(server, key, path, **sent):
     return server.http.post(path, headers={"authorization": f"Bearer {key}"}, **sent)
 
 
-def calling(server, key):
-    address = f"ws://127.0.0.1:{server.port}/v1/realtime"
-    return connect(address, proxy=None, additional_headers={"authorization": f"Bearer {key}"}, max_size=None)
-
-
 def chat(server, key, salted):
     post(server, key, CHAT, json={"messages": user(PROMPT), "max_tokens": 1} | salted).raise_for_status()
 
@@ -59,7 +54,7 @@ def transcribe(server, key, salted):
 def call(server, key, salted):
     """By way of a client secret, and with an update that does not mention the salt."""
     secret = post(server, key, "/v1/realtime/client_secrets", json={"session": salted}).json()["value"]
-    with calling(server, secret) as connection:
+    with socket_to(server.url, secret) as connection:
         connection.send(json.dumps({"type": "session.update", "session": {"instructions": PROMPT}}))
         response = {"max_tokens": 1, "output_modalities": ["text"]}
         connection.send(json.dumps({"type": "response.create", "response": response}))
@@ -161,7 +156,7 @@ def test_a_fetch_stops_when_its_client_leaves_a_request_or_a_call(shared):
 
         def in_a_call(stack):
             item = {"type": "message", "role": "user", "content": [{"type": "input_image", "image_url": url}]}
-            connection = stack.enter_context(calling(shared, A))
+            connection = stack.enter_context(socket_to(shared.url, A))
             for event in ({"type": "conversation.item.create", "item": item}, {"type": "ping"}, {"type": "ping"}):
                 connection.send(json.dumps(event))
 
@@ -194,7 +189,7 @@ def test_refused_requests_are_freed_without_the_collector(shared):
 
 def test_an_open_call_holds_nothing_of_a_large_event_that_it_has_answered(shared):
     large = "A" * (20 << 20)
-    with calling(shared, A) as connection:
+    with socket_to(shared.url, A) as connection:
         connection.recv(60)
         before = bytes_in_use(shared)
         connection.send(json.dumps({"type": "input_image_buffer.append", "image": large}))

@@ -13,10 +13,10 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
-from websockets.sync.client import connect
 
 from bench.support.serving import Server
 from bench.support.waiting import eventually
+from tests.live.calling import socket_to
 from tests.server.asking import CHAT, ENDLESS, HELLO, SPOKEN, assert_same_sound, lengths, refusal, user
 from tests.server.conftest import ENGINE, KEY
 
@@ -68,8 +68,7 @@ def test_it_needs_a_key_or_the_flag(monkeypatch):
 
 def test_two_replicas_serve_and_one_carries_on(fleet, omni):
     """One test, so that a run on several workers starts one cluster."""
-    headers = {"authorization": f"Bearer {KEY}"}
-    with connect(f"ws://127.0.0.1:{fleet.port}/v1/realtime", proxy=None, additional_headers=headers) as call:
+    with socket_to(fleet.url, KEY) as call:
         call.send(json.dumps({"type": "ping"}))
         assert [json.loads(call.recv(60))["type"] for _ in range(2)] == ["session.created", "pong"]
 
